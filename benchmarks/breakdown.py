@@ -40,7 +40,7 @@ def breakdown(workload, seconds):
     gc.collect()
     began = process_time()
     from leakscope import Scope, watch
-    from leakscope._capture.host import HostCounters
+    from leakscope._capture.counters.host import HostCounters
     from leakscope._capture.recorder import Recorder
 
     imported = process_time() - began

@@ -13,9 +13,9 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from leakscope import _settings
-from leakscope._analysis.announcing import worth_announcing
+from leakscope._analysis.alerts import worth_announcing
 from leakscope._analysis.diagnose import diagnose
-from leakscope._capture.signals import from_signal_handler
+from leakscope._capture.base.faults import from_signal_handler
 from leakscope._delivery import print_summary, save_or_warn
 from leakscope._errors import LeakscopeError, warn
 from leakscope._exits import close_with, open_scopes
@@ -109,7 +109,7 @@ class Scope:
         """The newest counters by name, such as "cuda:0.requested" and "cpu.rss", ready to log."""
         if (recorder := self._recorder) is not None:
             with self._barrier("read the counters", recorder):
-                return dict(recorder.sampler.newest())
+                return dict(recorder.rows.newest())
         return {}
 
     @property

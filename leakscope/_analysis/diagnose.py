@@ -4,18 +4,23 @@ from __future__ import annotations
 
 from collections import defaultdict
 
-from leakscope._analysis import trend
-from leakscope._analysis.attribution import reconcile, smallest_visible
-from leakscope._analysis.counters import DeviceCounter, other_host_counters, read_counters
 from leakscope._analysis.cuda.summary import summarise
 from leakscope._analysis.failures.postmortem import examine
-from leakscope._analysis.findings import judge, unit_of
-from leakscope._analysis.forecast import with_forecasts
-from leakscope._analysis.growth import Growth, diffuse_growth, find_growth
-from leakscope._analysis.history import History
-from leakscope._analysis.suspects import gather
-from leakscope._analysis.unreached import unless_flight_recorder, unreached_finding, with_host_share
-from leakscope._analysis.workers import private_bytes, worker_growth
+from leakscope._analysis.growth.counters import DeviceCounter, other_host_counters, read_counters
+from leakscope._analysis.growth.cross_check import reconcile, smallest_visible
+from leakscope._analysis.growth.grouping import gather
+from leakscope._analysis.growth.paths import Growth, diffuse_growth, find_growth
+from leakscope._analysis.series import trend
+from leakscope._analysis.series.snapshots import History
+from leakscope._analysis.series.units import unit_of
+from leakscope._analysis.verdict.decide import judge
+from leakscope._analysis.verdict.forecast import with_forecasts
+from leakscope._analysis.verdict.unreachable import (
+    unless_flight_recorder,
+    unreached_finding,
+    with_host_share,
+)
+from leakscope._analysis.verdict.workers import private_bytes, worker_growth
 from leakscope._model.failures import Event
 from leakscope._model.records import Cost, End, Mark, Notice
 from leakscope._model.results import Diagnosis, Finding, Note

@@ -12,16 +12,21 @@ from typing import Any
 
 from torch import cuda
 
-from leakscope._capture import steps
-from leakscope._capture.barrier import Barrier
-from leakscope._capture.calendar import Calendar
-from leakscope._capture.heap import HeapGauge
-from leakscope._capture.internals import sequence_nr, set_eval_frame, uncompiled, undisturbed
-from leakscope._capture.panel import Panel
-from leakscope._capture.routine import Routine
-from leakscope._capture.sampler import Sampler
+from leakscope._capture.base.faults import Barrier
+from leakscope._capture.base.torch_private import (
+    sequence_nr,
+    set_eval_frame,
+    uncompiled,
+    undisturbed,
+)
+from leakscope._capture.base.usercode import UserCode
+from leakscope._capture.counters.heap import HeapGauge
+from leakscope._capture.counters.rows import Rows
 from leakscope._capture.schedule import Schedule
-from leakscope._capture.usercode import UserCode
+from leakscope._capture.sensors import Sensors
+from leakscope._capture.snapshot_cycle import SnapshotCycle
+from leakscope._capture.steps import detector as steps
+from leakscope._capture.walk.node_ages import NodeAges
 from leakscope._model.base import Record
 from leakscope._model.records import Cost, End, Mark, Notice
 from leakscope._options import Options
@@ -53,21 +58,21 @@ class Recorder:
         self._spent = self._tick_time = 0.0
         self._tick_step = self._tick_rss = self._highest_rss = self._epoch_ended_at = 0
         self._source: int | None = None
-        self._calendar, self._schedule = Calendar(), Schedule(options)
+        self._ages, self._schedule = NodeAges(), Schedule(options)
         self._barrier = barrier = Barrier(self.notice)
-        self.sampler = sampler = Sampler(journal)
-        self._heap, self._panel = HeapGauge(sampler, journal, options.budget), Panel(barrier)
-        self._routine = Routine(self, sampler, self._calendar, self._panel, barrier)
-        self._inquiry = self._routine.inquiry
-        barrier.on_fault = self._inquiry.stop
-        self._calendar.pending.append((0, sequence_nr()))
-        if not sampler.host.sees_heap:
+        self.rows = rows = Rows(journal)
+        self._heap, self._sensors = HeapGauge(rows, journal, options.budget), Sensors(barrier)
+        self._cycle = SnapshotCycle(self, rows, self._ages, self._sensors, barrier)
+        self._follow_up = self._cycle.follow_up
+        barrier.on_fault = self._follow_up.stop
+        self._ages.pending.append((0, sequence_nr()))
+        if not rows.host.sees_heap:
             self.notice(
                 "no-heap-counter",
                 "This platform's malloc gives no count of its bytes, so host memory is judged by "
                 "the walk and by resident size, which hides small leaks outside Python.",
             )
-        self._panel.open(self)
+        self._sensors.open(self)
         if detect:
             self.detector = barrier.attempt("step detection", steps.StepDetector, self)
         self._spent = perf_counter() - self._began
@@ -84,7 +89,7 @@ class Recorder:
                 self.flush()
 
     def gauge(self, channel: str, value: int) -> None:
-        self.sampler.gauge(self.step, channel, value)
+        self.rows.gauge(self.step, channel, value)
 
     def notice(self, kind: str, text: str) -> None:
         if text not in self._notices:
@@ -96,7 +101,7 @@ class Recorder:
         if self._lock.acquire(timeout=5):
             try:
                 if not self._busy:
-                    self._exclusively("taking snapshots", self._routine.off_beat, frames)
+                    self._exclusively("taking snapshots", self._cycle.off_beat, frames)
                     self.flush()
             finally:
                 self._lock.release()
@@ -116,15 +121,15 @@ class Recorder:
 
     def follow_pass(self, current: Callable[[], Any]) -> None:
         """`current` gives our iterator, which no walk can see on a `for` loop's stack."""
-        self._routine.snapshotter.roots.current_pass = current
+        self._cycle.snapshotter.roots.current_pass = current
 
     def _count_by(self, source: int) -> None:
         with self._lock:
             if self.step and (source == steps.EXPLICIT or self.step <= _MOST_VOIDED):
                 self.step = self._tick_step = 0
-                self.sampler.discard()
+                self.rows.discard()
                 self._schedule.restart()
-                self._routine.restart()
+                self._cycle.restart()
                 self.append(Mark(0, "restart"))
             elif self.step:  # training has begun at last, as it does after a replay buffer fills
                 self._schedule.reopen(self.step)
@@ -154,23 +159,23 @@ class Recorder:
                     return
                 step = self.step = self.step + 1
                 now = perf_counter()
-                sampler = self.sampler
+                rows = self.rows
                 # The user's step leaves the caches cold, so each Python call costs microseconds.
-                rss = sampler.host.rss()
-                counters = sampler.allocators.read() if cuda._initialized else ()
-                sampler.pending.append((step, now - self._began, rss, counters))
-                self._calendar.pending.append((step, sequence_nr()))
+                rss = rows.host.rss()
+                counters = rows.allocators.read() if cuda._initialized else ()
+                rows.pending.append((step, now - self._began, rss, counters))
+                self._ages.pending.append((step, sequence_nr()))
                 if step >= self._tick_step or now >= self._tick_time or rss >= self._tick_rss:
                     self._exclusively("recording", self._tick, rss)
                     if self._stopped:  # by a signal's handler, and the tick may have begun a trace
-                        self._inquiry.stop()
+                        self._follow_up.stop()
                     if "recording" in self._barrier.failed:  # nothing will write them
-                        del sampler.pending[:-1], self._calendar.pending[:]
+                        del rows.pending[:-1], self._ages.pending[:]
                 self._spent += perf_counter() - now
         except Exception as error:
             self.fail(error, "sampling")
             self._stopped = True
-            self._barrier.attempt("tracing", self._inquiry.stop)
+            self._barrier.attempt("tracing", self._follow_up.stop)
         finally:
             set_eval_frame(compiler)
         if self.stop_after is not None and self.step >= self.stop_after[0]:
@@ -187,25 +192,25 @@ class Recorder:
                     self._busy = False
 
     def _tick(self, rss: int) -> None:
-        step, schedule, heap, inquiry = self.step, self._schedule, self._heap, self._inquiry
+        step, schedule, heap, follow_up = self.step, self._schedule, self._heap, self._follow_up
         self.thread = threading.get_ident()
-        self._calendar.settle()
-        if traced := inquiry.tracing and self._barrier.attempt("tracing", inquiry.end_step):
+        self._ages.settle()
+        if traced := follow_up.tracing and self._barrier.attempt("tracing", follow_up.end_step):
             schedule.insist(step)
         seconds = perf_counter() - self._began
         urgent = schedule.alert(step) or (schedule.calm and rss >= self._tick_rss)
         read, collecting = heap.affordable(step, seconds, urgent), gc.isenabled()
         with undisturbed():  # one reading serves both the row and the account of our own memory
             level = heap.record(step) if read else None
-            self._panel.each(_ON_TICK)
-            if schedule.due(step, seconds, self._spent, self.sampler.levels()):
+            self._sensors.each(_ON_TICK)
+            if schedule.due(step, seconds, self._spent, self.rows.levels()):
                 self._snapshot(level if read else heap.record(step), collecting)
             elif traced:
                 level = level if read else heap.level()
-                self._barrier.attempt("tracing", inquiry.conclude)
+                self._barrier.attempt("tracing", follow_up.conclude)
                 heap.claim(level, unusual=True)
         self.flush()
-        watchful = step < _EAGER_STEPS or self._inquiry.tracing
+        watchful = step < _EAGER_STEPS or self._follow_up.tracing
         self._tick_step = (
             step + 1 if watchful else min(schedule.next_look(step), step + _TICK_STEPS)
         )
@@ -233,13 +238,13 @@ class Recorder:
         self._spent += perf_counter() - began
 
     def _snapshot(self, heap_level: int | None, collecting: bool) -> None:
-        began, residues = perf_counter(), self._routine.residues
-        self._heap.claim(heap_level, self._routine.on_beat(self.on_growth, collecting))
-        self._schedule.taken(self.step, perf_counter() - began, self.sampler.levels())
-        if residues.searching and residues.next_step > self.step:
-            self._schedule.insist(residues.next_step)
+        began, trigger = perf_counter(), self._cycle.trigger
+        self._heap.claim(heap_level, self._cycle.on_beat(self.on_growth, collecting))
+        self._schedule.taken(self.step, perf_counter() - began, self.rows.levels())
+        if trigger.searching and trigger.next_step > self.step:
+            self._schedule.insist(trigger.next_step)
         self._record_cost(began)
-        self._barrier.attempt("tracing", self._inquiry.begin)
+        self._barrier.attempt("tracing", self._follow_up.begin)
 
     def _record_cost(self, busy_since: float) -> None:
         self.append(Cost(self.step, round(self._spent + perf_counter() - busy_since, 4)))
@@ -247,24 +252,24 @@ class Recorder:
     def flush(self) -> None:
         with self._lock:
             if not self._stopped:
-                self._journal.flush(*self.sampler.write())
+                self._journal.flush(*self.rows.write())
 
     def close(self, error: BaseException | None, unfinished: bool) -> None:
         """Remove every hook and write the last records. `unfinished` says that a step is open."""
         began, attempt = perf_counter(), self._barrier.attempt
         with self._lock:
             unfinished |= self.detector is not None and self.detector.unfinished
-            attempt("tracing", self._inquiry.conclude, True)
-            self._inquiry.stop()
+            attempt("tracing", self._follow_up.conclude, True)
+            self._follow_up.stop()
             if self.detector is not None:
                 attempt("removing hooks", self.detector.close)
-            self._panel.close(error)
+            self._sensors.close(error)
             self._stopped = True
-            attempt("recording", self.sampler.write, True)
+            attempt("recording", self.rows.write, True)
             if unfinished and error is None:
                 self.step += 1
-                self.sampler.blank(self.step, began - self._began)
-            self.sampler.host.close()
+                self.rows.blank(self.step, began - self._began)
+            self.rows.host.close()
             self._record_cost(began)
             self.append(End(self.step, round(began - self._began, 4)))
             self._barrier.closed = True
@@ -273,6 +278,6 @@ class Recorder:
         """In a forked child, which inherits our hooks but is not the process being watched."""
         self._lock = threading.RLock()
         self._stopped, self.stop_after = True, None
-        self._inquiry.stop()
+        self._follow_up.stop()
         if self.detector is not None:
             self.detector.close()

@@ -38,25 +38,25 @@ class _Scales:
     """Weighs objects in turn. Each pays for the storages that no earlier one has paid for."""
 
     def __init__(self, shell: Any) -> None:
-        from leakscope._capture.calendar import Calendar
-        from leakscope._capture.nodes import NodeWalker
-        from leakscope._capture.places import Places
-        from leakscope._capture.references import Layouts
-        from leakscope._capture.roots import loaded_modules
-        from leakscope._capture.storages import Ledger
-        from leakscope._capture.usercode import UserCode
+        from leakscope._capture.base.usercode import UserCode
+        from leakscope._capture.walk.graph_walk import NodeWalker
+        from leakscope._capture.walk.node_ages import NodeAges
+        from leakscope._capture.walk.path_tree import PathTree
+        from leakscope._capture.walk.references import Layouts
+        from leakscope._capture.walk.roots import loaded_modules
+        from leakscope._capture.walk.storages import Ledger
 
         own = (shell, shell.displayhook, shell.user_ns, shell.user_ns_hidden, _outputs(shell))
         self._seen = {*map(id, own), *(id(namespace) for _, namespace in loaded_modules())}
-        self._places, self._layouts, self._ledger = Places(), Layouts(UserCode()), Ledger()
-        self._nodes = NodeWalker(Calendar(), self._ledger, self._seen)
+        self._places, self._layouts, self._ledger = PathTree(), Layouts(UserCode()), Ledger()
+        self._nodes = NodeWalker(NodeAges(), self._ledger, self._seen)
         self._nodes_left = _MOST_NODES
 
     def weigh(self, variables: list[tuple[str, object]]) -> Counter[str]:
-        from leakscope._capture.internals import getter, is_tensor_type
-        from leakscope._capture.roots import Space, Variables
-        from leakscope._capture.storages import Groups
-        from leakscope._capture.walker import Walker
+        from leakscope._capture.base.torch_private import getter, is_tensor_type
+        from leakscope._capture.walk.roots import Space, Variables
+        from leakscope._capture.walk.storages import Groups
+        from leakscope._capture.walk.walker import Walker
 
         walker = Walker(self._places, self._layouts, self._seen, 0, thorough=True)
         walker.walk([Variables(Space("the notebook"), variables)])
@@ -110,7 +110,7 @@ def find_pins(shell: Any) -> list[Pin]:
     """Largest first."""
     if "torch" not in sys.modules:
         return []
-    from leakscope._capture.internals import undisturbed
+    from leakscope._capture.base.torch_private import undisturbed
 
     def weigh_all(variables: list[tuple[str, object]]) -> list[Pin]:
         scales = _Scales(shell)

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from leakscope._analysis import trend
+from leakscope._analysis.series import trend
 
 SEEDS = range(200)
 

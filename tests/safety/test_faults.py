@@ -20,7 +20,7 @@ from torch.utils.data import DataLoader
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 import leakscope
-from leakscope._capture import census
+from leakscope._capture.search import heap_scan
 
 pytestmark = pytest.mark.isolated
 N = 16_384
@@ -122,10 +122,10 @@ def hooks():
 BARRIER = ("Recorder.end_step", "Recorder.fail", "Barrier.attempt", "Barrier.fail")
 REMOVERS = (
     "Recorder.close",
-    "Panel.close",
+    "Sensors.close",
     "StepDetector.close",
     "_Patch.remove",
-    "Inquiry.stop",
+    "FollowUp.stop",
     "Tracer.stop",
     "LineEvents.stop",
 )
@@ -149,7 +149,7 @@ def test_a_fault_in_each_function_that_one_module_of_capture_offers_another():
             return total, verdict
         return len(warnings)
 
-    census._tracked_objects = list  # a search of the real heap would take a second each time
+    heap_scan._tracked_objects = list  # a search of the real heap would take a second each time
     calls = in_child(lambda: first_calls(30))
     totals = {steps: train(steps)[0] for steps in (6, 30)}
     outcomes = {}

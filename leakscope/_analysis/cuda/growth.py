@@ -11,9 +11,9 @@ import hashlib
 from dataclasses import dataclass
 from itertools import pairwise
 
-from leakscope._analysis import trend
 from leakscope._analysis.cuda.ladder import expandable, levels_of, setting
 from leakscope._analysis.cuda.limits import headroom, used_channel
+from leakscope._analysis.series import trend
 from leakscope._model.cuda import Device
 from leakscope._model.results import Finding, Note
 from leakscope._model.run import Run

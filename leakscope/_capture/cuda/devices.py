@@ -9,11 +9,11 @@ from dataclasses import dataclass
 import torch
 from msgspec.structs import replace
 
+from leakscope._capture.base.sensor import Recording, Sensor, Survey
+from leakscope._capture.base.time_budget import TimeBudget
 from leakscope._capture.cuda import allocator
 from leakscope._capture.cuda.allocator import C
-from leakscope._capture.cuda.allowance import Allowance
 from leakscope._capture.cuda.nvml import Card, Nvml, Usage
-from leakscope._capture.sensor import Recording, Sensor, Survey
 from leakscope._model.cuda import Device, Levels
 
 _SHARE_OF_BUDGET = 0.1
@@ -66,7 +66,7 @@ class DeviceSensor(Sensor):
         self._contexts = allocator.Contexts()
         self._watched: list[_Watched] = []
         self._nvml: Nvml | None = None
-        self._allowance = Allowance(recording.options.budget * _SHARE_OF_BUDGET, _ADVANCE_SECONDS)
+        self._allowance = TimeBudget(recording.options.budget * _SHARE_OF_BUDGET, _ADVANCE_SECONDS)
         self._pinned = False
 
     def on_tick(self) -> None:

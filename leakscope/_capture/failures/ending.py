@@ -10,9 +10,9 @@ from types import FrameType
 
 import torch
 
+from leakscope._capture.base.sensor import Recording, Sensor
+from leakscope._capture.base.usercode import is_ours
 from leakscope._capture.failures.oom import OomSensor, is_cuda_oom
-from leakscope._capture.sensor import Recording, Sensor
-from leakscope._capture.usercode import is_ours
 from leakscope._model.base import Location
 from leakscope._model.failures import Raised, Thrown
 
@@ -47,7 +47,7 @@ class EndingSensor(Sensor):
             self.recording.snapshot_now([f for f in _stack(error) if owns(f.f_code.co_filename)])
 
     def _describe(self, error: BaseException) -> Thrown:
-        places = [place for place in _places(error) if not is_ours(place[0].f_code.co_filename)]
+        places = [place for place in _tree(error) if not is_ours(place[0].f_code.co_filename)]
         frames = tuple(
             self.recording.user_code.locate_code(frame.f_code, line)
             for frame, line in places[-_MOST_FRAMES:]
@@ -56,7 +56,7 @@ class EndingSensor(Sensor):
 
     def _user_line(self, error: BaseException) -> Location | None:
         user_code = self.recording.user_code
-        for frame, line in reversed(_places(error)):
+        for frame, line in reversed(_tree(error)):
             if user_code.owns(frame.f_code.co_filename):
                 return user_code.locate_code(frame.f_code, line)
         return None
@@ -73,13 +73,13 @@ def _chain(error: BaseException) -> list[BaseException]:
     return [*list(found.values())[:0:-1][:_MOST_CAUSES], error]
 
 
-def _places(error: BaseException) -> list[tuple[FrameType, int]]:
+def _tree(error: BaseException) -> list[tuple[FrameType, int]]:
     return [(frame, line or 0) for frame, line in traceback.walk_tb(error.__traceback__)]
 
 
 def _stack(error: BaseException) -> list[FrameType]:
     """The stack as it was at the raise, outermost first."""
-    frames = [frame for frame, _ in _places(error)]
+    frames = [frame for frame, _ in _tree(error)]
     outer = frames[0].f_back if frames else None
     callers = [frame for frame, _ in traceback.walk_stack(outer)] if outer else []
     return callers[::-1] + frames

@@ -18,8 +18,8 @@ from typing import Any
 
 import torch
 
+from leakscope._capture.base.sensor import Recording, Sensor, Survey
 from leakscope._capture.failures.bounds import CHECKS, Arguments, Check
-from leakscope._capture.sensor import Recording, Sensor, Survey
 from leakscope._errors import warn
 
 _C: Any = torch._C

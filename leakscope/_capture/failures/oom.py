@@ -23,10 +23,10 @@ from typing import Any
 import torch
 from msgspec.structs import replace
 
+from leakscope._capture.base.sensor import Recording, Sensor, Survey
+from leakscope._capture.base.usercode import is_ours
 from leakscope._capture.cuda import allocator
-from leakscope._capture.cuda.inventory import take_inventory
-from leakscope._capture.sensor import Recording, Sensor, Survey
-from leakscope._capture.usercode import is_ours
+from leakscope._capture.walk.inventory import take_inventory
 from leakscope._errors import warn
 from leakscope._model.failures import Footprint, OutOfMemory
 

@@ -1,9 +1,9 @@
 """The sensors of this package, for the recorder."""
 
+from leakscope._capture.base.sensor import Recording, Sensor
 from leakscope._capture.failures.ending import EndingSensor
 from leakscope._capture.failures.guard import GuardSensor
 from leakscope._capture.failures.oom import OomSensor
-from leakscope._capture.sensor import Recording, Sensor
 
 
 def make(recording: Recording) -> list[Sensor]:

@@ -1,0 +1,1 @@
+"""Measurements of growth, with no sentences."""

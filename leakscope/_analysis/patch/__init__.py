@@ -1,0 +1,1 @@
+"""The edit that would cure a leak."""

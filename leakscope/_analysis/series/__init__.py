@@ -1,0 +1,1 @@
+"""Series of numbers, and the judge of their growth."""

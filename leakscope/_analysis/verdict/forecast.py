@@ -1,0 +1,46 @@
+"""How long until memory runs out, at the rate of all the findings on a device together."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from leakscope._analysis.growth.counters import seconds_per_step
+from leakscope._analysis.series import trend
+from leakscope._analysis.series.snapshots import History
+from leakscope._model.results import Finding
+from leakscope._units import size
+
+
+def with_forecasts(
+    findings: list[Finding], history: History, room: dict[str, int | None]
+) -> list[Finding]:
+    pace = seconds_per_step(history.run)
+    forecast = []
+    for finding in findings:
+        limits = _shared_memory_limits(finding, history) if finding.kind == "shared-memory" else []
+        rate = sum(other.bytes_per_step for other in findings if other.device == finding.device)
+        if not limits and (free := room.get(finding.device)) is not None and rate > 0:
+            limits = [(free // rate, f"{size(free)} still free")]
+        if limits:
+            steps = max(0, min(steps for steps, _ in limits))
+            finding = replace(
+                finding,
+                steps_left=steps,
+                seconds_left=None if pace is None else round(steps * pace, 3),
+                limit="; ".join(text for _, text in sorted(limits)),
+            )
+        forecast.append(finding)
+    return forecast
+
+
+def _shared_memory_limits(finding: Finding, history: History) -> list[tuple[int, str]]:
+    host, limits = history.hosts[-1], []
+    if host.shm_free_bytes is not None and host.shm_total_bytes and finding.bytes_per_step > 0:
+        text = f"{size(host.shm_free_bytes)} of {size(host.shm_total_bytes)} shared memory free"
+        limits.append((host.shm_free_bytes // finding.bytes_per_step, text))
+    counts = [each.open_files or 0 for each in history.hosts]
+    opening = trend.slope(history.steps, counts)
+    if host.open_files and host.open_files_limit and opening > 0:
+        text = f"{host.open_files:,} of {host.open_files_limit:,} file descriptors open"
+        limits.append((int((host.open_files_limit - host.open_files) / opening), text))
+    return limits

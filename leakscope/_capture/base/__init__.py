@@ -1,0 +1,1 @@
+"""What keeps the watched program safe."""

@@ -1,0 +1,121 @@
+"""Which files are the user's, and what their lines say."""
+
+from __future__ import annotations
+
+import contextlib
+import linecache
+import os
+import site
+import sys
+import sysconfig
+from types import CodeType, FrameType
+from typing import Any
+
+from leakscope._model.base import Location
+
+_OURS = os.path.abspath(os.path.join(__file__, *[os.pardir] * 3)) + os.sep
+_DEMO = _OURS + "_demo" + os.sep
+_PACKAGE_FOLDERS = ("site-packages", "dist-packages")
+_GENERATED = ("<frozen", "<string>", "<eval_with_key", "<attrs", "<__array", "<lambda", "<shim")
+LONGEST_LINE = 500
+
+
+def is_ours(filename: str) -> bool:
+    return filename.startswith(_OURS) and not filename.startswith(_DEMO)
+
+
+def notebook_shell() -> Any:
+    """IPython's shell, if we are running in one."""
+    ipython = sys.modules.get("IPython")
+    return ipython.get_ipython() if hasattr(ipython, "get_ipython") and ipython else None
+
+
+class UserCode:
+    """The user's code is whatever lies outside the standard library and installed packages."""
+
+    def __init__(self, packages: tuple[str, ...] = (), folder: str = "") -> None:
+        self.folder = folder or os.getcwd()
+        self._packages = [package.split(".") for package in packages]
+        paths = sysconfig.get_paths()
+        libraries = [paths[name] for name in ("stdlib", "platstdlib", "purelib", "platlib")]
+        libraries += [*site.getsitepackages(), os.path.join(paths["scripts"], "leakscope")]
+        if torch_file := getattr(sys.modules.get("torch"), "__file__", None):
+            libraries.append(os.path.dirname(torch_file))  # it may be a source checkout
+        self._libraries = {os.path.realpath(folder) for folder in libraries}
+        self._prefixes = tuple(os.path.join(folder, "") for folder in libraries)
+        self.known: dict[str, bool] = {}
+
+    def owns(self, filename: str) -> bool:
+        known = self.known.get(filename)
+        if known is None:
+            known = self.known[filename] = self._decide(filename)
+        return known
+
+    def owns_module(self, namespace: dict[str, Any]) -> bool:
+        file = namespace.get("__file__")
+        if type(file) is not str:
+            return namespace.get("__name__") == "__main__"  # a notebook, or `python -c`
+        # A quick no for the thousands of library modules, without asking the file system.
+        if not self._packages and file.startswith(self._prefixes) and not file.startswith(_DEMO):
+            return False
+        return file.endswith(".py") and os.path.dirname(file) != "" and self.owns(file)
+
+    def _decide(self, filename: str) -> bool:
+        if filename.startswith("<"):
+            from_dash_c = filename == "<string>" and sys.argv[:1] == ["-c"]
+            return from_dash_c or not filename.startswith(_GENERATED)
+        if filename.startswith(_OURS):
+            return not is_ours(filename)
+        path = os.path.realpath(filename)
+        parts = os.path.splitext(path)[0].split(os.sep)
+        for start, part in enumerate(parts, 1):
+            if part in _PACKAGE_FOLDERS:
+                return any(parts[start : start + len(name)] == name for name in self._packages)
+        if any(part.startswith("torchinductor_") for part in parts):
+            return False
+        return not any((path + os.sep).startswith(root + os.sep) for root in self._libraries)
+
+    def shorten(self, filename: str) -> str:
+        """Relative to the folder where the job started, if it is inside it."""
+        cells = getattr(getattr(notebook_shell(), "compile", None), "_filename_map", {})
+        if filename in cells:
+            return f"In[{cells[filename]}]"
+        if filename.startswith("<"):
+            return filename
+        path = os.path.normpath(os.path.join(self.folder, filename))
+        inside = os.path.join(self.folder, "")
+        return path[len(inside) :] if path.startswith(inside) else path
+
+    def lines(self, filename: str) -> list[str]:
+        if not filename.startswith("<") and filename not in linecache.cache:
+            filename = os.path.join(self.folder, filename)  # the job may have changed folder
+        return linecache.getlines(filename)
+
+    def exact_lines(self, filename: str) -> list[str]:
+        """With their own line ends, which a patch must match."""
+        lines = self.lines(filename)
+        with (
+            contextlib.suppress(OSError, UnicodeError),
+            open(os.path.join(self.folder, filename), encoding="utf-8", newline="") as file,
+        ):
+            exact = file.readlines()
+            if [line.rstrip() for line in exact] == [line.rstrip() for line in lines]:
+                return exact
+        return lines
+
+    def locate(self, filename: str, line: int, function: str) -> Location:
+        lines = self.lines(filename)
+        source = lines[line - 1].strip()[:LONGEST_LINE] if 0 < line <= len(lines) else ""
+        return Location(self.shorten(filename), line, function, source)
+
+    def locate_code(self, code: CodeType, line: int) -> Location:
+        return self.locate(code.co_filename, line, code.co_name)
+
+    def frames(self, innermost: FrameType | None) -> list[FrameType]:
+        """The user's frames on a stack, outermost first."""
+        found = []
+        while innermost is not None:
+            if self.owns(innermost.f_code.co_filename):
+                found.append(innermost)
+            innermost = innermost.f_back
+        return found[::-1]

@@ -1,0 +1,176 @@
+"""The host's counters: cheap ones for every step, and limits and workers for each snapshot."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import mmap
+import os
+import re
+import sys
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+
+from leakscope._capture.base.torch_private import undisturbed
+from leakscope._model.records import HostState, Worker
+from leakscope._units import KIB, MIB
+
+_BLOCK_BYTES = 48  # CPython counts its small objects but not their sizes, which average about this
+_SHM = "/dev/shm"
+_SHM_MAPPING = re.compile(rb"^(\w+)-(\w+) .*/dev/shm/torch_", re.MULTILINE)
+_STAT_LINE = re.compile(rb"^(\w+):? +(\d+)", re.MULTILINE)
+_CGROUP_FILES = (
+    ("/sys/fs/cgroup", "memory.max", "memory.current", "inactive_file"),
+    (
+        "/sys/fs/cgroup/memory",
+        "memory.limit_in_bytes",
+        "memory.usage_in_bytes",
+        "total_inactive_file",
+    ),
+)
+
+
+class _MallocInfo(ctypes.Structure):
+    _fields_ = (
+        ("before", ctypes.c_size_t * 4),
+        ("hblkhd", ctypes.c_size_t),  # bytes in blocks of their own mapping
+        ("between", ctypes.c_size_t * 2),
+        ("uordblks", ctypes.c_size_t),  # bytes in use in the arenas
+        ("after", ctypes.c_size_t * 2),
+    )
+
+
+def _find_mallinfo() -> Any:
+    """glibc's `mallinfo2`, if it sees tensors: under jemalloc or mimalloc it does not."""
+    try:
+        mallinfo = ctypes.PyDLL(None)["mallinfo2"]
+    except (OSError, AttributeError, TypeError):
+        return None
+    mallinfo.restype = _MallocInfo
+    for _ in range(3):  # another thread may free something just then
+        before = mallinfo()
+        with undisturbed():
+            block = torch.UntypedStorage(100 * KIB, device="cpu")  # type: ignore[no-untyped-call]
+        during = mallinfo()
+        del block
+        if during.uordblks + during.hblkhd - before.uordblks - before.hblkhd > 50 * KIB:
+            return mallinfo
+    return None
+
+
+class HostCounters:
+    def __init__(self) -> None:
+        self._mallinfo = _find_mallinfo()
+        self.small_objects = 0  # their part of the last reading of `heap`
+        self._statm: int | None = None
+        self._process = psutil.Process()
+        with contextlib.suppress(OSError):
+            self._statm = os.open("/proc/self/statm", os.O_RDONLY)
+
+    @property
+    def sees_heap(self) -> bool:
+        return self._mallinfo is not None
+
+    def rss(self) -> int:
+        if self._statm is None:
+            return int(self._process.memory_info().rss)
+        return int(os.pread(self._statm, 64, 0).split(None, 2)[1]) * mmap.PAGESIZE
+
+    def malloc_bytes(self) -> int | None:
+        """It walks the free lists, which a leak makes long: time it, and ration it."""
+        if self._mallinfo is None:
+            return None
+        info = self._mallinfo()
+        return int(info.uordblks + info.hblkhd)
+
+    def heap(self) -> int | None:
+        in_use = self.malloc_bytes()
+        self.small_objects = sys.getallocatedblocks() * _BLOCK_BYTES
+        return None if in_use is None else in_use + self.small_objects
+
+    def close(self) -> None:
+        if self._statm is not None:
+            os.close(self._statm)
+            self._statm = None
+
+
+def _statistics(path: str) -> dict[str, int]:
+    return {name.decode(): int(n) for name, n in _STAT_LINE.findall(Path(path).read_bytes())}
+
+
+@functools.cache
+def _cgroup_limits() -> list[tuple[str, int, str, str]]:
+    """The folder, limit and file names of each cgroup that this process is in and that has one."""
+    groups, found = {""}, []
+    with contextlib.suppress(OSError):
+        for line in Path("/proc/self/cgroup").read_text().splitlines():
+            if line.split(":")[1] in ("", "memory"):
+                own = Path(line.split(":", 2)[2])
+                groups.update(map(str, (own, *own.parents)))
+    for mount, limit_file, usage_file, cache in _CGROUP_FILES:
+        for folder in (mount + group for group in groups):
+            with contextlib.suppress(OSError, ValueError):  # no such cgroup, or no limit
+                found.append((folder, int(Path(folder, limit_file).read_text()), usage_file, cache))
+    return found
+
+
+def _memory() -> tuple[int | None, int | None]:
+    """Available and total bytes, under the tightest limit of the machine and our cgroups."""
+    try:
+        machine = psutil.virtual_memory()
+    except OSError:  # no file descriptor is left
+        return None, None
+    available, total = machine.available, machine.total
+    for folder, limit, usage_file, cache in _cgroup_limits():
+        if limit < total:
+            with contextlib.suppress(OSError, ValueError):
+                used = int(Path(folder, usage_file).read_text())
+                used -= _statistics(f"{folder}/memory.stat").get(cache, 0)
+                available, total = min(available, max(0, limit - used)), limit
+    return available, total
+
+
+def _worker(pid: int) -> Worker | None:
+    with contextlib.suppress(OSError, KeyError):
+        memory = _statistics(f"/proc/{pid}/smaps_rollup")
+        # A batch is private to its worker until the main process maps it, but is no growth.
+        private = memory["Private_Dirty"] - memory.get("Pss_Shmem", 0)
+        return Worker(pid, max(0, private) * KIB, memory["Anonymous"] * KIB)
+    with contextlib.suppress(psutil.Error, AttributeError, OSError):
+        unique = psutil.Process(pid).memory_full_info().uss
+        return Worker(pid, unique, unique)
+    return None
+
+
+def host_state(worker_pids: list[int], prefetched: int | None, maps_shm: bool) -> HostState:
+    available, total = _memory()
+    shm_bytes = shm_free = shm_total = open_files = open_files_limit = None
+    with contextlib.suppress(OSError, AttributeError):
+        mount = os.statvfs(_SHM)
+        shm_free, shm_total = mount.f_bavail * mount.f_frsize, mount.f_blocks * mount.f_frsize
+        shm_bytes = 0
+        if maps_shm or worker_pids:
+            mappings = _SHM_MAPPING.findall(Path("/proc/self/maps").read_bytes())
+            shm_bytes = sum(int(end, 16) - int(start, 16) for start, end in mappings)
+    with contextlib.suppress(ImportError):
+        import resource
+
+        open_files_limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        with contextlib.suppress(psutil.Error, OSError):
+            open_files = psutil.Process().num_fds()
+    return HostState(
+        available_bytes=available and available // MIB * MIB,
+        total_bytes=total,
+        shm_bytes=shm_bytes,
+        shm_free_bytes=shm_free,
+        shm_total_bytes=shm_total,
+        open_files=open_files,
+        open_files_limit=open_files_limit if open_files_limit and open_files_limit > 0 else None,
+        workers=tuple(filter(None, map(_worker, worker_pids))),
+        process_group=torch.distributed.is_available() and torch.distributed.is_initialized(),
+        prefetched_batches=prefetched,
+    )

@@ -1,0 +1,190 @@
+"""Finds the lines that allocate device memory which no Python object holds.
+
+For a short window torch's allocator keeps the Python stack of each new block. The live blocks are
+summed by the user's innermost line near the start and at the end, so that blocks which are merely
+replaced every step cancel out. History is one switch for the whole process: if the program has it
+on, or touches it during the window, it is the program's and is left alone.
+
+Blind spots: blocks allocated in a backward pass have no Python stack, and cudaMallocAsync keeps no
+history.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib
+import threading
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from leakscope._capture.base.sensor import Recording, Sensor
+from leakscope._capture.cuda import allocator
+from leakscope._capture.cuda.allocator import C
+from leakscope._model.records import Allocation
+
+_SETTLING_STEPS = 2  # in which the loop's own tensors are replaced by ones with stacks
+_WINDOWS = (8, 32, 128)  # steps; a later, longer one catches what grows only now and then
+_MOST_LINES = 4
+_SWITCHES = ("_cuda_record_memory_history", "_cuda_record_memory_history_legacy")
+
+_Site = tuple[str, tuple[str, int, str] | None]  # a device; a file, line and function
+
+
+class _Window:
+    """History, switched on, with a watch on torch's switches to learn if the program takes over."""
+
+    def __init__(self, first_step: int, length: int) -> None:
+        self.first_step = first_step
+        self.length = length
+        self.devices: set[str] = set()
+        self.baseline: Counter[_Site] | None = None
+        self.ours = True
+        torch.cuda.memory._record_memory_history(
+            "state", context="state", stacks="python", max_entries=1
+        )
+        self._originals = {name: getattr(C, name) for name in _SWITCHES if hasattr(C, name)}
+        self._watchers = {name: self._watch(switch) for name, switch in self._originals.items()}
+        for name, watcher in self._watchers.items():
+            setattr(C, name, watcher)
+
+    def _watch(self, switch: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(switch)
+        def hand_over(*args: Any, **kwargs: Any) -> Any:
+            self.close()
+            return switch(*args, **kwargs)
+
+        return hand_over
+
+    def close(self) -> None:
+        if self.ours:
+            self.ours = False
+            for name, switch in self._originals.items():
+                if getattr(C, name) is self._watchers[name]:
+                    setattr(C, name, switch)
+            with contextlib.suppress(RuntimeError):
+                torch.cuda.memory._record_memory_history(None)
+
+
+class _UnloadedInductor:
+    """Stands where `torch._inductor` would be, and is the real one to every other thread."""
+
+    def __init__(self) -> None:
+        self._thread = threading.get_ident()
+
+    def __getattr__(self, name: str) -> Any:
+        if threading.get_ident() == self._thread:
+            raise AttributeError(name)
+        return getattr(importlib.import_module("torch._inductor"), name)
+
+
+def _snapshot() -> dict[str, Any]:
+    """To word a Python stack, torch looks for Inductor's generated code, and the look imports it.
+
+    That takes 2 s and 50 MiB, and a program that has not loaded Inductor has no such code.
+    """
+    stand_in = _UnloadedInductor()
+    vars(torch).setdefault("_inductor", stand_in)
+    try:
+        take: Callable[[], dict[str, Any]] = torch.cuda.memory._snapshot
+        return take()
+    finally:
+        if vars(torch).get("_inductor") is stand_in:
+            del vars(torch)["_inductor"]
+
+
+def _history_is_on() -> bool:
+    # The same switch serves the pinned allocator, whose history shows only by its entries.
+    return bool(C._cuda_isHistoryEnabled() or _snapshot().get("host_traces"))
+
+
+class AllocationStackSensor(Sensor):
+    def __init__(self, recording: Recording) -> None:
+        super().__init__(recording)
+        self._lengths = list(_WINDOWS)
+        self._window: _Window | None = None
+        self._explained: set[str] = set()
+
+    def on_unattributed(self, device: str) -> None:
+        if (
+            not device.startswith("cuda")
+            or device in self._explained
+            or not torch.cuda._initialized
+        ):
+            return
+        if self._window is None and self._lengths and self._available():
+            self._window = _Window(self.recording.step + _SETTLING_STEPS, self._lengths.pop(0))
+        if self._window:
+            self._window.devices.add(device)
+
+    def on_tick(self) -> None:
+        window, step = self._window, self.recording.step
+        if window is None:
+            return
+        if not window.ours:
+            self._window = None
+        elif window.baseline is None:
+            if step >= window.first_step:
+                window.first_step, window.baseline = step, self._live_bytes(window.devices)
+        elif step >= window.first_step + window.length:
+            self._finish()
+
+    def close(self, error: BaseException | None) -> None:
+        if error is not None and self._window:
+            self._window.baseline = None  # what a broken step left behind is no growth
+        self._finish()
+
+    def _available(self) -> bool:
+        if (backend := allocator.backend()) != allocator.NATIVE:
+            reason = f"the {backend} allocator keeps no history"
+        else:
+            try:
+                if not _history_is_on():
+                    return True
+            except (RuntimeError, AttributeError):  # without an answer, it may be the program's
+                return False
+            reason = "the program records the allocator's history itself, and that was left alone"
+        self._lengths.clear()
+        self.recording.notice("allocation-stacks", f"No allocation stacks were taken: {reason}.")
+        return False
+
+    def _finish(self) -> None:
+        window, self._window = self._window, None
+        if window is None:
+            return
+        with contextlib.closing(window):
+            steps = self.recording.step - window.first_step
+            if window.ours and window.baseline is not None and steps > 0:
+                measured = {device for device, _ in window.baseline}
+                self._emit(self._live_bytes(measured) - window.baseline, steps)
+
+    def _emit(self, growth: Counter[_Site], steps: int) -> None:
+        for rank, ((device, line), gained) in enumerate(growth.most_common(_MOST_LINES)):
+            material = gained >= steps * self.recording.options.threshold
+            if material:
+                self._explained.add(device)
+            if line is not None and gained >= steps:
+                at = self.recording.user_code.locate(*line)
+                self.recording.emit(Allocation(self.recording.step, device, at, gained // steps))
+            elif line is None and rank == 0 and material:
+                self.recording.notice(
+                    "allocation-stacks",
+                    f"The blocks that pile up on {device} have no stack in your code. They were "
+                    "allocated in a backward pass, by a library's thread or from C++.",
+                )
+
+    def _live_bytes(self, devices: set[str]) -> Counter[_Site]:
+        owns = self.recording.user_code.owns
+        found: Counter[_Site] = Counter({(device, None): 0 for device in devices})
+        for segment in _snapshot()["segments"]:
+            if (device := f"cuda:{segment['device']}") not in devices:
+                continue
+            for block in segment["blocks"]:
+                if block["state"] == "active_allocated":
+                    frame = next((f for f in block.get("frames", ()) if owns(f["filename"])), None)
+                    line = (frame["filename"], frame["line"], frame["name"]) if frame else None
+                    found[device, line] += block["requested_size"]
+        return found

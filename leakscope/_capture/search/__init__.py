@@ -1,0 +1,1 @@
+"""When a counter grows and no path does."""

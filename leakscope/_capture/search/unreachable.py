@@ -1,0 +1,234 @@
+"""Naming memory that no variable reaches, and telling whether the collector could free it.
+
+The collector's own test is repeated without collecting: an object that has more references than
+other unreachable objects account for is held from outside, and so is all that it reaches. Unlike
+the collector we also look inside object arrays, so a cycle through one is found but never freed.
+"""
+
+from __future__ import annotations
+
+import ast
+import gc
+import re
+import sys
+import types
+from collections import Counter, defaultdict
+from typing import Any
+
+import numpy as np
+
+from leakscope._capture.base.torch_private import getter, is_tensor_type, saved_values
+from leakscope._capture.search.heap_scan import Heap
+from leakscope._capture.source.assignments import storings_into
+from leakscope._capture.source.syntax import Sources
+from leakscope._capture.walk.path_tree import PathTree
+from leakscope._capture.walk.references import Layouts, function_parts, read_slots
+from leakscope._capture.walk.roots import Space, Variables
+from leakscope._capture.walk.storages import Groups, summarise
+from leakscope._capture.walk.walker import Walker
+from leakscope._model.base import Location
+from leakscope._model.records import LOOP_ITERATOR, Orphans
+
+_PLUMBING = (list, dict, tuple, set, types.CellType, types.MethodType, np.ndarray)
+_MOST_HEADS = 50
+_MOST_GROUPS = 8
+_MOST_CHECKED = 300
+_grad_fn, _is_leaf, _shape = getter("grad_fn"), getter("is_leaf"), getter("shape")
+Edges = dict[int, list[int]]
+
+
+def _referents(obj: Any) -> list[Any]:
+    return list(obj.flat) if type(obj) is np.ndarray else gc.get_referents(obj)
+
+
+def _may_be_untracked(obj: Any) -> bool:
+    return type(obj) is tuple or type(obj) is dict or (type(obj) is np.ndarray and obj.dtype == "O")
+
+
+class Unreachable:
+    def __init__(
+        self, heap: Heap, layouts: Layouts, sources: Sources, frames: list[types.FrameType]
+    ) -> None:
+        self._heap, self._layouts, self._sources = heap, layouts, sources
+        self._frames = frames
+        self._objects: dict[int, Any] = {id(obj): obj for obj in heap.unreached}
+        self._edges: Edges = {}
+        self._link()
+        self._anchors = self._held_from_outside()
+        self._held = self._reach(self._anchors)
+
+    def orphans(self) -> tuple[Orphans, ...]:
+        objects, edges = self._objects, self._edges
+        heads: defaultdict[str, list[Any]] = defaultdict(list)
+        for key in _on_cycles({key: edges[key] for key in objects.keys() - self._held}):
+            heads[self._name(objects[key])].append(objects[key])
+        ranked = sorted(heads.values(), key=self._blandness)[:_MOST_HEADS]
+        found = [*map(self._garbage, ranked), *self._in_loops(), *self._held_in_cpp()]
+        return tuple(sorted(filter(None, found), key=lambda group: -group.bytes)[:_MOST_GROUPS])
+
+    def _link(self) -> None:
+        objects, reached = self._objects, self._heap.reached
+        waiting, self._heap.unreached = self._heap.unreached, []
+        while waiting:
+            obj = waiting.pop()
+            targets = self._edges[id(obj)] = []
+            for part in _referents(obj):
+                if id(part) not in objects and id(part) not in reached and _may_be_untracked(part):
+                    objects[id(part)] = part
+                    waiting.append(part)
+                if id(part) in objects:
+                    targets.append(id(part))
+
+    def _held_from_outside(self) -> list[int]:
+        objects = self._objects
+        inside = Counter(target for targets in self._edges.values() for target in targets)
+        ours = 2  # the dict of objects, and the argument of getrefcount
+        return [key for key in objects if sys.getrefcount(objects[key]) - ours > inside[key]]
+
+    def _reach(self, starts: list[int], through_arrays: bool = True) -> set[int]:
+        reached = set(starts)
+        for key in (waiting := list(starts)):
+            if through_arrays or type(self._objects.get(key)) is not np.ndarray:
+                fresh = set(self._edges.get(key, ())) - reached
+                reached |= fresh
+                waiting += fresh
+        return reached
+
+    def _name(self, obj: Any) -> str:
+        if type(obj) is types.FunctionType:
+            return str(obj.__code__.co_name)
+        if type(obj) is types.FrameType:
+            return f"{obj.f_code.co_name}()"
+        return self._layouts.of(type(obj)).name.rpartition(".")[2]
+
+    def _blandness(self, members: list[Any]) -> tuple[bool, bool, int, str]:
+        """A cycle is named after the user's own object in it, and the one it has fewest of."""
+        obj = members[0]
+        plumbing = any(type(obj) is kind for kind in _PLUMBING) or is_tensor_type(type(obj))
+        return plumbing, not self._layouts.of(type(obj)).users, len(members), self._name(obj)
+
+    def _way_back(self, head: Any) -> str:
+        """The attribute through which an object leads back to itself."""
+        layout = self._layouts.of(type(head))
+        named = read_slots(head, layout)
+        if type(head) is types.FunctionType:
+            named = function_parts(head)
+        elif layout.namespace is not None and type(namespace := layout.namespace(head)) is dict:
+            named += list(namespace.items())
+        leading = (name for name, value in named if id(head) in self._reach([id(value)]))
+        return str(next(leading, ""))
+
+    def _garbage(self, members: list[Any]) -> Orphans | None:
+        head, heap = members[0], self._heap
+        if id(head) in heap.reached:  # it is part of a cycle that has been named already
+            return None
+        walker = Walker(PathTree(), self._layouts, heap.reached, 0, thorough=True)
+        walker.walk([Variables(Space("garbage"), [("", member) for member in members])])
+        groups: Groups = {}
+        for obj, _, weight in walker.buffers:
+            heap.ledger.charge(obj, groups, None, weight)
+        sizes = Counter(cpu=round(sum(tally.object_bytes for tally in walker.tallies.values())))
+        for look, figures in groups.items():
+            sizes[look.device] += round(figures[1])
+        device = max(
+            sizes, key=lambda device: (sizes[device] > 0 and device != "cpu", sizes[device])
+        )
+        attribute = self._way_back(head)
+        edges = self._edges[id(head)]
+        return Orphans(
+            holder=f"<cycle> {self._name(head)}" + (f".{attribute}" if attribute else ""),
+            device=device,
+            bytes=sizes[device],
+            count=len(members),
+            collectable=id(head) in self._reach(edges, through_arrays=False)
+            or id(head) not in self._reach(edges),
+            example=max(summarise(groups), key=lambda group: group.bytes, default=None),
+            at=self._line(head, attribute),
+        )
+
+    def _line(self, head: Any, attribute: str) -> Location | None:
+        sources = self._sources
+        if type(head) is types.FunctionType and sources.user_code.owns(head.__code__.co_filename):
+            return sources.user_code.locate_code(head.__code__, head.__code__.co_firstlineno)
+        statements = sources.naming(attribute) if attribute else []
+        for rebinds in (False, True):
+            found = [s for s in storings_into(statements, attribute, rebinds) if len(s.names) > 1]
+            found = [storing for storing in found if sources.ran(storing.statement)] or found
+            if len(found) == 1:
+                return sources.locate(found[0].statement)
+        return None
+
+    def _in_loops(self) -> list[Orphans]:
+        """What a running `for` statement iterates over is on its frame's stack, in no variable."""
+        found = []
+        for key in self._anchors:
+            if not any("__next__" in vars(base) for base in type.mro(type(self._objects[key]))):
+                continue
+            behind = [self._objects[each] for each in self._reach([key])]
+            groups: Groups = {}
+            for tensor in (obj for obj in behind if is_tensor_type(type(obj))):
+                self._heap.ledger.charge(tensor, groups, None, 1.0)
+            if example := max(summarise(groups), key=lambda group: group.bytes, default=None):
+                names = [self._layouts.of(type(obj)).name for obj in (self._objects[key], *behind)]
+                name = next((each for each in names if each.startswith("itertools.")), names[0])
+                size = round(sum(figures[1] for figures in groups.values()))
+                holder, at = f"{LOOP_ITERATOR} {name}", self._loop_over(name.rpartition(".")[2])
+                found.append(Orphans(holder, example.device, size, 1, False, example, at))
+        return found
+
+    def _loop_over(self, word: str) -> Location | None:
+        call = re.compile(rf"\b{re.escape(word)}\(")
+        for frame in self._frames[::-1]:
+            for statement in self._sources.of(frame.f_code.co_filename):
+                loop = statement.node
+                if (
+                    isinstance(loop, ast.For)
+                    and loop.lineno <= (frame.f_lineno or 0) <= (loop.end_lineno or 0)
+                    and call.search(ast.unparse(loop.iter))
+                ):
+                    return self._sources.locate(statement)
+        return None
+
+    def _held_in_cpp(self) -> list[Orphans]:
+        """A tensor that its own node has saved, as by a careless pack hook, is never freed."""
+        by_holder: defaultdict[str | None, Groups] = defaultdict(dict)
+        holders: dict[tuple[int, ...], str] = {}
+        checked = 0
+        for tensor in map(self._objects.__getitem__, self._held):
+            if not is_tensor_type(type(tensor)):
+                continue
+            holder = None
+            if not _is_leaf(tensor) and not getter("is_nested")(tensor):
+                if (checked := checked + 1) <= _MOST_CHECKED:
+                    node = _grad_fn(tensor)
+                    if any(value is tensor for value in saved_values(node)):
+                        name = f"<cycle> {type(node).__name__}.saved_tensors"
+                        holders[tuple(_shape(tensor))] = name
+                holder = holders.get(tuple(_shape(tensor)))
+            self._heap.ledger.charge(tensor, by_holder[holder], None, 1.0)
+        found = []
+        for holder, groups in by_holder.items():
+            for device in {look.device for look in groups}:
+                alike = summarise({k: v for k, v in groups.items() if k.device == device})
+                size, count = sum(g.bytes for g in alike), sum(g.count for g in alike)
+                example = max(alike, key=lambda group: group.bytes)
+                found.append(Orphans(holder, device, size, count, False, example))
+        return found
+
+
+def _on_cycles(edges: Edges) -> set[int]:
+    """What is left after peeling off, again and again, whatever leads nowhere."""
+    sources = defaultdict(list)
+    exits = dict.fromkeys(edges, 0)
+    for key, targets in edges.items():
+        for target in targets:
+            if target in edges:
+                sources[target].append(key)
+                exits[key] += 1
+    waiting = [key for key, count in exits.items() if not count]
+    while waiting:
+        for source in sources[waiting.pop()]:
+            exits[source] -= 1
+            if not exits[source]:
+                waiting.append(source)
+    return {key for key, count in exits.items() if count}

@@ -1,0 +1,34 @@
+"""A run's sensors. One that raises is closed and dropped."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from leakscope._capture.base.faults import Barrier
+from leakscope._capture.base.sensor import Recording, Sensor
+from leakscope._capture.cuda import sensors as cuda_sensors
+from leakscope._capture.failures import sensors as failure_sensors
+
+
+class Sensors:
+    def __init__(self, barrier: Barrier) -> None:
+        self._barrier = barrier
+        self._sensors: list[Sensor] = []
+
+    def open(self, recording: Recording) -> None:
+        for make in (cuda_sensors.make, failure_sensors.make):
+            self._sensors += self._barrier.attempt("a sensor", make, recording) or ()
+
+    def each(self, call: Callable[[Sensor], None]) -> None:
+        for sensor in list(self._sensors):
+            try:
+                call(sensor)
+            except Exception as error:
+                self._barrier.fail(error, type(sensor).__name__)
+                self._sensors.remove(sensor)
+                self._barrier.attempt("closing a sensor", sensor.close, None)
+
+    def close(self, error: BaseException | None) -> None:
+        for sensor in self._sensors:
+            self._barrier.attempt(f"closing {type(sensor).__name__}", sensor.close, error)
+        self._sensors = []

@@ -1,0 +1,188 @@
+"""From a storing statement to the sub-expression that yields one path's tensors.
+
+It follows literals, constructors, single-use variables and one call outwards, and gives up rather
+than guess: the result is where a patch will cut.
+"""
+
+from __future__ import annotations
+
+import ast
+from dataclasses import dataclass
+
+from leakscope._capture.source.syntax import (
+    Sources,
+    Statement,
+    called_name,
+    parameters,
+    targets_of,
+)
+
+_NO_TENSOR_CALLS = {"item", "tolist", "str", "float", "int", "repr", "len", "format"}
+_ALREADY_CUT = {"detach", "copy"}
+
+
+@dataclass(frozen=True)
+class Hop:
+    """One label of the path from a stored value to its tensors."""
+
+    label: str
+    fields: tuple[str, ...] = ()  # of the object it starts from, in its constructor's order
+    all_tensors: bool = False  # that object is a plain tuple of tensors
+
+
+@dataclass(frozen=True)
+class Value:
+    statement: Statement
+    expression: ast.expr
+    each: bool = False
+
+
+class ValueFinder:
+    def __init__(self, sources: Sources, caller: Statement | None) -> None:
+        self._sources, self._caller = sources, caller
+
+    def find(self, statement: Statement, node: ast.expr | None, hops: list[Hop]) -> Value | None:
+        if node is None or isinstance(node, ast.Starred):
+            return None
+        if isinstance(node, ast.IfExp):
+            branches = [each for each in (node.body, node.orelse) if not _is_harmless(each)]
+            return self.find(statement, branches[0], hops) if len(branches) == 1 else None
+        if isinstance(node, ast.Name):
+            return self._through_name(statement, node, hops)
+        if not hops:
+            return Value(statement, node)
+        if (part := _part(node, hops[0])) is not None:
+            return self.find(statement, part, hops[1:])
+        if len(hops) == 1 and hops[0].all_tensors and isinstance(node, ast.Call):
+            return Value(statement, node, each=True)
+        return None
+
+    def origin(self, value: Value) -> Statement | None:
+        """The statement that computes the value."""
+        statement, node = value.statement, value.expression
+        while isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute):
+            if called_name(node) not in ("detach", "cpu", "numpy"):
+                break
+            node = node.func.value
+        if not isinstance(node, ast.Name):
+            return statement
+        earlier = [s for s in self._bindings(statement, node.id) if s.lines[0] < statement.lines[0]]
+        if earlier:
+            return earlier[-1]
+        if self._caller and self._caller is not statement:
+            argument = self._argument(statement, node.id)
+            return self.origin(Value(self._caller, argument)) if argument else None
+        return None
+
+    def _through_name(self, statement: Statement, node: ast.Name, hops: list[Hop]) -> Value | None:
+        bindings = self._bindings(statement, node.id)
+        if any(_iterates_over_keys(binding) for binding in bindings):
+            return None  # other turns of that loop may bring values that are no tensors
+        if _sometimes_plain(bindings):
+            return None
+        if not bindings and node.id in parameters(statement.function):
+            argument = self._argument(statement, node.id)
+            outer = argument and self._caller and self.find(self._caller, argument, hops)
+            if not outer or (hops and self._uses(statement, node.id) > 1):
+                return None
+            if hops or self._call_sites(statement) > 1:  # other callers may pass other things
+                return outer if self._uses(statement, node.id) == 1 or not hops else None
+        if not hops:
+            return Value(statement, node)
+        if len(bindings) == 1 and self._uses(statement, node.id) == 1:
+            binding = bindings[0].node
+            if isinstance(binding, ast.Assign) and isinstance(binding.targets[0], ast.Name):
+                return self.find(bindings[0], binding.value, hops)
+        return None
+
+    def _scope(self, statement: Statement) -> list[Statement]:
+        return [s for s in self._sources.of(statement.file) if s.function is statement.function]
+
+    def _bindings(self, statement: Statement, name: str) -> list[Statement]:
+        return [
+            each
+            for each in self._scope(statement)
+            if any(isinstance(t, ast.Name) and t.id == name for t in targets_of(each.node))
+        ]
+
+    def _uses(self, statement: Statement, name: str) -> int:
+        return sum(
+            isinstance(node, ast.Name) and node.id == name and isinstance(node.ctx, ast.Load)
+            for each in self._scope(statement)
+            for node in each.expressions
+        )
+
+    def _call_sites(self, statement: Statement) -> int:
+        name = statement.function_name
+        return sum(
+            isinstance(node, ast.Call) and called_name(node) == name
+            for each in self._sources.around(name)
+            for node in each.expressions
+        )
+
+    def _argument(self, statement: Statement, name: str) -> ast.expr | None:
+        """What the observed caller passes for a parameter."""
+        names = parameters(statement.function)
+        if self._caller is None or self._caller is statement or name not in names:
+            return None
+        calls = [
+            node
+            for node in self._caller.expressions
+            if isinstance(node, ast.Call) and called_name(node) == statement.function_name
+        ]
+        if len(calls) != 1:
+            return None
+        return _passed(calls[0], names[1:] if names[0] in ("self", "cls") else names, name)
+
+
+def _is_harmless(node: ast.expr) -> bool:
+    if isinstance(node, ast.Call):
+        return called_name(node) in _NO_TENSOR_CALLS | _ALREADY_CUT
+    return isinstance(node, ast.Constant | ast.JoinedStr)
+
+
+def _sometimes_plain(bindings: list[Statement]) -> bool:
+    """`aux = 0.0`, and a tensor only sometimes: a method call would fail on the number."""
+    values = [each.node.value for each in bindings if isinstance(each.node, ast.Assign)]
+    values += [part for v in values if isinstance(v, ast.IfExp) for part in (v.body, v.orelse)]
+    summed = any(isinstance(each.node, ast.AugAssign) and each.unconditional for each in bindings)
+    return not summed and any(isinstance(value, ast.Constant) for value in values)
+
+
+def _iterates_over_keys(binding: Statement) -> bool:
+    loop = binding.node
+    return (
+        isinstance(loop, ast.For)
+        and isinstance(loop.iter, ast.Call)
+        and called_name(loop.iter) in ("items", "values")
+    )
+
+
+def _passed(call: ast.Call, order: list[str] | tuple[str, ...], name: str) -> ast.expr | None:
+    for keyword in call.keywords:
+        if keyword.arg == name:
+            return keyword.value
+    if name not in order or any(isinstance(each, ast.Starred) for each in call.args):
+        return None
+    position = order.index(name)
+    return call.args[position] if position < len(call.args) else None
+
+
+def _part(node: ast.expr, hop: Hop) -> ast.expr | None:
+    """The piece of a literal or constructor call that ends up under one label."""
+    inside = hop.label[1:-1]
+    if isinstance(node, ast.Tuple | ast.List):
+        if inside == "*" and len(node.elts) == 1:
+            return node.elts[0]
+        if inside.isdigit() and not any(isinstance(each, ast.Starred) for each in node.elts):
+            return node.elts[int(inside)] if int(inside) < len(node.elts) else None
+    elif isinstance(node, ast.Dict):
+        for key, value in zip(node.keys, node.values, strict=True):
+            if isinstance(key, ast.Constant) and repr(key.value) == inside:
+                return value
+    elif isinstance(node, ast.Call):
+        if hop.label[1:] in hop.fields:
+            return _passed(node, hop.fields, hop.label[1:])
+        if called_name(node) == "dict":
+            return _passed(node, (), inside.strip("'"))
+    return None

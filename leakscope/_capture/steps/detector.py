@@ -1,0 +1,283 @@
+"""Telling where a step ends in a loop that does not say.
+
+An optimizer's step is the best sign, then a DataLoader's batch, then a top-level forward pass. A
+weaker sign counts only until a better one appears. Of several optimizers, loaders or models, one
+leads and the others are ignored, until one of them comes twice in its absence.
+"""
+
+from __future__ import annotations
+
+import sys
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.utils.data import BatchSampler
+
+from leakscope._capture.base.torch_private import sequence_nr, set_eval_frame, uncompiled
+from leakscope._capture.base.usercode import UserCode
+from leakscope._capture.base.warning_filter import WarningFilter
+from leakscope._capture.steps.forward_calls import ForwardCalls
+from leakscope._capture.steps.loader_hook import loader_patch
+
+FORWARD, LOADER, OPTIMIZER, EXPLICIT = range(4)
+SOURCES = ("forward pass", "DataLoader batch", "optimizer step", "explicit step")
+_MOST_RIVALS = 2000  # a model may have an optimizer for each parameter
+_IDLE_BATCHES = 32
+_MOST_LOADERS = 8
+_HOOK_WARNING = WarningFilter(r"Using `torch.compile\(module\)` when there are global hooks")
+_is_compiling = torch.compiler.is_compiling
+
+
+@dataclass
+class _Epoch:
+    dataset: int
+    first_step: int
+    planned: int
+    batches: int = 0
+
+
+class Listener(Protocol):
+    step: int
+    user_code: UserCode
+
+    def detected(self, source: int) -> None: ...
+    def epoch_ended(self) -> None: ...
+    def fail(self, error: Exception) -> None: ...
+
+
+class _Leader:
+    """The most frequent of several, known by id: a reference would keep it alive."""
+
+    def __init__(self) -> None:
+        self.id: int | None = None
+        self._turns = 0
+        self._rivals: set[int] = set()  # seen since the leader was
+        self._regulars: set[int] = set()  # seen while it was still taking turns
+
+    def steps_for(self, candidate: object) -> int:
+        """How many steps this event stands for: two if it shows that its last one was missed."""
+        key, steps = id(candidate), 1
+        if self.id is not None and self.id != key:
+            if key not in self._rivals and len(self._rivals) < _MOST_RIVALS:
+                self._rivals.add(key)
+                return 0
+            steps += self._turns > 1 and key in self._rivals - self._regulars
+        if self.id != key:
+            self._rivals.add(self.id or key)
+            self.id, self._turns = key, steps - 1
+        self._turns += 1
+        self._regulars, self._rivals = self._rivals, set()
+        return steps
+
+
+class _Bell:
+    """How a compiled optimizer step calls us, when a call would break the graph.
+
+    Dynamo replays a store to an attribute after the graph has run, and adds no guard for a value
+    that is never read. Storing the optimizer in `rope` frees the `_Rope` that was there.
+    """
+
+    __slots__ = ("__weakref__", "rope")  # Dynamo would hold on to the values of a `__dict__`
+    rope: object
+
+
+class _Rope:
+    def __init__(self, ring: Callable[[object], None], bell: _Bell) -> None:
+        self._ring, self._bell = ring, weakref.ref(bell)
+
+    @uncompiled
+    def __del__(self) -> None:
+        bell = self._bell()
+        if bell is not None and (optimizer := bell.rope) is not None:
+            compiler = set_eval_frame(None)
+            try:
+                bell.rope = _Rope(self._ring, bell)
+                self._ring(optimizer)
+            finally:
+                set_eval_frame(compiler)
+
+
+class StepDetector:
+    def __init__(self, listener: Listener) -> None:
+        self._listener = listener
+        self.source = FORWARD
+        self.unfinished = False  # a step has begun that only the next one's start would end
+        self._optimizer, self._loader, self._model = _Leader(), _Leader(), _Leader()
+        self._leading_optimizer: Callable[[], object] = lambda: None
+        self._forward_calls = ForwardCalls(listener.user_code)
+        self._epochs: dict[int, _Epoch] = {}  # by the id of a loader's iterator
+        self._idle = self._longest_idle = self._sequence_nr = 0
+        self._bell = _Bell()
+        self._optimizer_hook: Any = None
+        self._forward_hook: Any = None
+        try:
+            self._add_hooks()
+        except BaseException:  # nobody else could take off those that were added
+            self.close()
+            raise
+
+    def _add_hooks(self) -> None:
+        loader_patch.add(self)
+        self._bell.rope = _Rope(self._shielded(self._count_optimizer), self._bell)
+        self._optimizer_hook = register_optimizer_step_post_hook(
+            self._shielded(self._after_optimizer, self._bell)
+        )
+        self._forward_hook = torch.nn.modules.module.register_module_forward_pre_hook(
+            self._shielded(self._before_forward)
+        )
+        _HOOK_WARNING.begin()
+
+    def _shielded(
+        self, method: Callable[[Any], None], bell: _Bell | None = None
+    ) -> Callable[..., None]:
+        listener = self._listener
+
+        @uncompiled
+        def hook(subject: object, *_: object) -> None:
+            if _is_compiling():
+                if bell is not None:
+                    bell.rope = subject
+                return
+            compiler = set_eval_frame(None)
+            try:
+                method(subject)
+            except Exception as error:
+                listener.fail(error)
+            finally:
+                set_eval_frame(compiler)
+
+        return hook
+
+    def fail(self, error: Exception) -> None:
+        self._listener.fail(error)
+
+    def promote(self, source: int) -> None:
+        if source > self.source:
+            self.source, self.unfinished = source, False
+            # Compiled code guards on the table of global hooks, and would be compiled again.
+            if not _anything_compiled():
+                self._drop_forward_hook()
+        if source == EXPLICIT and self._optimizer_hook is not None:
+            self._optimizer_hook.remove()
+            self._optimizer_hook = self._bell.rope = None
+
+    def close(self) -> None:
+        loader_patch.remove(self)
+        self.promote(EXPLICIT)
+        self._drop_forward_hook()
+
+    def _drop_forward_hook(self) -> None:
+        if self._forward_hook is not None:
+            self._forward_hook.remove()
+            self._forward_hook = None
+            _HOOK_WARNING.end()
+
+    def _after_optimizer(self, optimizer: object) -> None:
+        wrapper = sys._getframe(2)  # torch's, which runs twice if `step` calls `super().step`
+        outer = wrapper.f_back
+        for _ in range(8):
+            if outer is None:
+                break
+            if outer.f_code is wrapper.f_code:
+                return
+            outer = outer.f_back
+        self._count_optimizer(optimizer)
+
+    def _count_optimizer(self, optimizer: object) -> None:
+        self._longest_idle, self._idle = max(self._longest_idle, self._idle), 0
+        self.promote(OPTIMIZER)
+        if self.source > OPTIMIZER:
+            return
+        if self._leading_optimizer() is None:  # some loops make a new one for each step
+            self._optimizer.id = None
+        for _ in range(self._optimizer.steps_for(optimizer)):
+            self._leading_optimizer = weakref.ref(optimizer)
+            self._listener.detected(OPTIMIZER)
+
+    def _before_forward(self, module: object) -> None:
+        if self.source == FORWARD and self._forward_calls.counts(module, sys._getframe(2)):
+            for _ in range(self._model.steps_for(module)):
+                if self.unfinished:
+                    self.unfinished = False  # `--steps` may end the program here
+                    self._listener.detected(FORWARD)
+                self.unfinished = True
+
+    def before_batch(self, batches: Any) -> None:
+        self.promote(LOADER)
+        dataset = batches._dataset
+        if self.source == LOADER and self._loader.steps_for(dataset) and self.unfinished:
+            self.unfinished = False
+            self._listener.detected(LOADER)
+        if self._builds_graphs_idly() and self.source == OPTIMIZER:
+            self._listener.detected(OPTIMIZER)
+        if not batches._num_yielded:  # Lightning counts batches, and never asks past the last
+            for key, epoch in list(self._epochs.items()):
+                if epoch.dataset == id(dataset) and epoch.planned in (0, epoch.batches):
+                    self._end_epoch(key)
+
+    def _builds_graphs_idly(self) -> bool:
+        """Whether batch after batch makes graphs with no optimizer step between: an evaluation
+        without `no_grad`, which would otherwise leak unseen after training has ended.
+        """
+        before, self._sequence_nr = self._sequence_nr, sequence_nr()
+        self._idle += self._sequence_nr != before
+        return self._sequence_nr != before and self._idle > max(
+            _IDLE_BATCHES, 3 * self._longest_idle
+        )
+
+    def after_batch(self, batches: Any) -> None:
+        if self.source == LOADER and self._loader.id == id(batches._dataset):
+            self.unfinished = True
+        epoch = self._epochs.get(id(batches))
+        if epoch is None or batches._num_yielded == 1:
+            if len(self._epochs) >= _MOST_LOADERS:
+                del self._epochs[next(iter(self._epochs))]
+            epoch = self._epochs[id(batches)] = _Epoch(
+                id(batches._dataset), self._listener.step, _planned_batches(batches)
+            )
+        epoch.batches = batches._num_yielded
+
+    def after_last_batch(self, batches: Any) -> None:
+        if self._loader.id == id(batches._dataset):
+            self._loader.id = None
+        self._end_epoch(id(batches))
+
+    def _end_epoch(self, key: int) -> None:
+        epoch = self._epochs.pop(key, None)
+        if epoch and self._listener.step > epoch.first_step + 1:  # a validation pass has no steps
+            self._listener.epoch_ended()
+
+    def epoch_steps_left(self) -> int | None:
+        """0 where no loader is being read, and None where its length is unknown."""
+        if not self._epochs:
+            return 0
+        epoch = max(self._epochs.values(), key=lambda epoch: epoch.batches)
+        steps = self._listener.step - epoch.first_step
+        return (epoch.planned - epoch.batches) * steps // epoch.batches if epoch.planned else None
+
+
+def _anything_compiled() -> bool:
+    compiler = sys.modules.get("torch._dynamo.convert_frame")
+    return compiler is not None and bool(getattr(compiler, "FRAME_COUNTER", True))
+
+
+def _planned_batches(batches: Any) -> int:
+    """The length of a map-style loader's epoch, or 0.
+
+    Only torch's own samplers are asked: one that packs batches may shuffle to count them.
+    """
+    if batches._dataset_kind != torch.utils.data._DatasetKind.Map:
+        return 0
+    sampler = batches._index_sampler
+    try:
+        parts: list[Any] = [sampler]
+        if isinstance(sampler, BatchSampler):
+            parts.append(sampler.sampler)
+        plain = all(type(part).__len__.__module__.startswith("torch.") for part in parts)
+        return len(sampler) if plain else 0
+    except Exception:  # a sampler need not have a length
+        return 0

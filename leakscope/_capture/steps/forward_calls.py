@@ -1,0 +1,61 @@
+"""Which calls of a module can stand for a step.
+
+One that another module makes cannot. Of those that a library makes on the user's behalf, only the
+first can, so a `generate` is one step however many tokens it takes, and the cache that grows
+inside it is never seen half built.
+"""
+
+from __future__ import annotations
+
+import inspect
+from types import FrameType
+
+import torch
+
+from leakscope._capture.base.usercode import UserCode
+
+_MODULE_CALL = torch.nn.Module._call_impl.__code__
+_PLAIN_CALL = torch.nn.Module.__call__.__code__
+_RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+_LONGEST_CALL = 10_000  # passes, after which the library is taken to own the program's loop
+
+
+def _met(*_: object) -> None:
+    """Marks a frame as its `f_trace`. A reference to the frame would keep its tensors alive, and
+    its id is the next call's too. Only a tracer calls it, for a frame that it chose to skip."""
+
+
+class ForwardCalls:
+    def __init__(self, user_code: UserCode) -> None:
+        self._user_code = user_code
+        self._in_this_call = 0
+
+    def counts(self, module: object, hook_caller: FrameType) -> bool:
+        frame: FrameType | None = hook_caller
+        inner = entry = None  # `entry` is what the user's code called
+        calls, in_forward = 0, False
+        while frame is not None:
+            code = frame.f_code
+            calls += code is _MODULE_CALL
+            if calls > 1:
+                return False
+            in_forward |= code.co_name == "forward"
+            if entry is None and self._user_code.owns(code.co_filename):
+                entry = inner
+            inner, frame = frame, frame.f_back
+        # `model.forward(x)` skips the hooks, so a layer must stand for the model. One with no
+        # state, such as an activation, is often called many times in a pass.
+        state = vars(module)
+        if in_forward and not (state.get("_parameters") or state.get("_modules")):
+            return False
+        return entry is None or self._is_first_of(entry)
+
+    def _is_first_of(self, call: FrameType) -> bool:
+        if call.f_code is _PLAIN_CALL or call.f_code.co_flags & _RESUMABLE:
+            return True
+        if call.f_trace is _met:
+            self._in_this_call += 1
+            return self._in_this_call > _LONGEST_CALL
+        if call.f_trace is None:
+            call.f_trace, self._in_this_call = _met, 0
+        return True

@@ -1,0 +1,168 @@
+"""Following up on a snapshot's suspects, by tracing steps until their storing lines show.
+
+What only a leak needs is imported when one shows, to keep it out of a healthy run's cost.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections import Counter
+from types import FrameType
+from typing import TYPE_CHECKING
+
+from leakscope._capture.base.sensor import Recording
+from leakscope._capture.trace.allocating_lines import AllocatingLines
+from leakscope._capture.trace.probes import probes_for
+from leakscope._capture.trace.tracer import Tracer
+from leakscope._capture.walk.node_ages import NodeAges
+from leakscope._capture.walk.path_tree import PathNode
+from leakscope._capture.walk.snapshot import Snapshotter, Walked
+from leakscope._model.records import HostState
+from leakscope._units import KIB
+
+if TYPE_CHECKING:
+    from leakscope._capture.source.syntax import Sources
+    from leakscope._capture.trace.storing_line import GrowingPath
+
+_TRACED_STEPS = 32  # for one suspect, before the source alone must answer
+_WORKER_RISE = 256 * KIB
+
+
+class FollowUp:
+    def __init__(
+        self,
+        recording: Recording,
+        snapshotter: Snapshotter,
+        meters: AllocatingLines,
+        ages: NodeAges,
+    ) -> None:
+        self._recording, self._snapshotter = recording, snapshotter
+        self._meters, self._ages = meters, ages
+        self._tracer: Tracer | None = None
+        self._open: dict[PathNode, GrowingPath] = {}
+        self._traced: Counter[PathNode] = Counter()
+        self._settled: set[PathNode] = set()
+        self._others_running = False
+        self._files: dict[str, None] = {}
+        self._ran: set[tuple[str, int]] = set()
+        self._worker_bytes: int | None = None
+        self._datasets_read = False
+
+    @property
+    def tracing(self) -> bool:
+        return self._tracer is not None
+
+    def restart(self) -> None:
+        self.stop()
+        for known in (self._open, self._traced, self._settled):
+            known.clear()
+
+    def stop(self) -> None:
+        tracer, self._tracer = self._tracer, None
+        if tracer is not None:
+            try:
+                tracer.stop()
+            except BaseException:  # Ctrl-C, say, which must not leave the hook in place
+                with contextlib.suppress(Exception):
+                    tracer.stop()
+                raise
+
+    def end_step(self) -> bool:
+        """Whether the trace has what it came for, and a snapshot should follow."""
+        tracer = self._tracer
+        if tracer is None:
+            return False
+        tracer.end_step()
+        self._traced.update(self._open.keys())
+        waiting = any(
+            place not in tracer.hits
+            and place not in tracer.dropped
+            and self._traced[place] < _TRACED_STEPS
+            and (suspect.container or self._traced[place] > 1)  # a variable's store has no probe
+            for place, suspect in self._open.items()
+        )
+        self._meters.steps += 1
+        return not waiting and self._meters.satisfied
+
+    def conclude(self, last_chance: bool = False) -> None:
+        """End any trace, and record the lines that it found."""
+        tracer = self._tracer
+        self.stop()
+        if tracer is not None:
+            self._ran.update(tracer.ran)
+            self._files.update(dict.fromkeys(file for file, _ in tracer.ran))
+            self._meters.allocated.update(tracer.allocated)
+        self._meters.record(last_chance)
+        if not self._open:
+            return
+        from leakscope._capture.trace.storing_line import StoreFinder
+
+        finder = StoreFinder(self.sources(), self._recording.step)
+        for place, suspect in list(self._open.items()):
+            store = None
+            if tracer and place in tracer.refilled:
+                store = finder.refilled(suspect, tracer.refilled[place])
+            elif tracer and finder.replaces(suspect, tracer.dropped.get(place)):
+                store = finder.refilled(suspect, tracer.dropped[place])
+            elif tracer and place in tracer.hits:
+                hit = tracer.hits[place].most_common(1)[0][0]
+                store = finder.from_hit(suspect, hit, self._others_running)
+            elif tracer:
+                store = finder.from_lines_run(suspect, tracer.ran.keys())
+            if store is None and (last_chance or self._traced[place] >= _TRACED_STEPS):
+                store = finder.from_source(suspect)
+            elif store is None:
+                continue
+            del self._open[place]
+            self._settled.add(place)
+            if store is not None:
+                for edge in (place, *suspect.leaves):
+                    self._snapshotter.declare(edge)
+                self._recording.append(store)
+
+    def sources(self) -> Sources:
+        from leakscope._capture.source.syntax import Sources
+
+        loaded = self._snapshotter.roots.user_files()
+        return Sources(self._recording.user_code, self._files, loaded, self._ran)
+
+    def consider(
+        self, found: Walked, suspects: list[PathNode], frames: list[FrameType], host: HostState
+    ) -> None:
+        """Take up a snapshot's suspects, and get a trace ready for `begin`."""
+        self._files.update(dict.fromkeys(frame.f_code.co_filename for frame in frames[::-1]))
+        walker, layouts = found.walker, self._snapshotter.layouts
+        for place in {*suspects, *self._open} - self._settled:
+            if place in walker.tallies:
+                from leakscope._capture.trace.storing_line import describe
+
+                self._open[place] = describe(place, walker, layouts)
+            else:
+                del self._open[place]
+        if self._open or self._meters.devices:
+            probes = [p for place in self._open for p in probes_for(place, walker.tallies, layouts)]
+            meters = self._meters.readers()
+            self._tracer = Tracer(self._recording.user_code, self._ages, probes, meters)
+        worker_bytes = sum(worker.private_bytes for worker in host.workers)
+        if host.workers and not self._datasets_read:
+            self._worker_bytes = min(worker_bytes, self._worker_bytes or worker_bytes)
+            if worker_bytes > self._worker_bytes + _WORKER_RISE:
+                from leakscope._capture.workers.datasets import dataset_suspects
+
+                self._datasets_read = True
+                for suspect in dataset_suspects(walker, layouts, self.sources()):
+                    self._recording.append(suspect)
+
+    def begin(self) -> None:
+        """Start the trace. The snapshot must have been dropped, or it would mislead the probes."""
+        if self._tracer is not None:
+            self._others_running = self._snapshotter.roots.other_threads_run_user_code()
+            if not self._tracer.start(self._others_running):
+                self.stop()
+                self._meters.devices = []
+                self._recording.notice(
+                    "not-traced",
+                    "A debugger, coverage or another thread kept steps from being traced, so "
+                    "storing lines are read from the source.",
+                )
+                self.conclude(last_chance=True)

@@ -1,0 +1,216 @@
+"""Turning what a traced step saw, or failing that the source alone, into a Store record."""
+
+from __future__ import annotations
+
+import ast
+import re
+from collections.abc import Set
+from dataclasses import dataclass, field
+from types import CodeType
+
+from leakscope._capture.source.assignments import Storing, is_fresh, storings, storings_into
+from leakscope._capture.source.dataflow import Flow, follow
+from leakscope._capture.source.expressions import Hop, Value, ValueFinder
+from leakscope._capture.source.syntax import Sources, Statement
+from leakscope._capture.trace.tracer import Hit, Line
+from leakscope._capture.walk.path_tree import PathNode, Tally
+from leakscope._capture.walk.references import Layouts, class_variables
+from leakscope._capture.walk.walker import Walker
+from leakscope._model.base import Location
+from leakscope._model.records import ANY, Edit, Store
+
+_MOST_LEAVES = 6
+_CONTEXT_LINES = 3
+_NAME = re.compile(r"(\w+)'?\]?$")
+_QUEUES = ("queue.", "asyncio.queues.")  # the source names these, and not the deque inside
+_ATOMS = (ast.Name, ast.Attribute, ast.Call, ast.Subscript)
+
+
+@dataclass
+class GrowingPath:
+    """What is needed of a growing place once the walk's objects have been let go."""
+
+    place: PathNode
+    container: bool
+    function: str | None  # whose local the path starts from
+    leaves: list[PathNode] = field(default_factory=list)  # where its tensors are
+    hops: dict[PathNode, Hop] = field(default_factory=dict)
+    has_graph: bool = False
+    chained: bool = False
+
+    @property
+    def name(self) -> str:
+        """The last word of its path, as the source would write it."""
+        parent = self.place.parent
+        named = parent if parent and parent.type.startswith(_QUEUES) else self.place
+        labels = (_NAME.search(place.label) for place in reversed(named.lineage()))
+        return next((found[1] for found in labels if found and not found[1].isdigit()), "")
+
+
+def describe(place: PathNode, walker: Walker, layouts: Layouts) -> GrowingPath:
+    tallies = walker.tallies
+    owner = walker.owners.get(place.lineage()[0])
+    container = tallies[place].items is not None and not place.linked
+    suspect = GrowingPath(place, container, owner.co_name if isinstance(owner, CodeType) else None)
+    below = [each for each, tally in tallies.items() if tally.groups and place in each.lineage()]
+    suspect.leaves = sorted(below, key=lambda leaf: -leaf.own)[:_MOST_LEAVES]
+    suspect.has_graph = any(tallies[leaf].graph for leaf in suspect.leaves)
+    suspect.chained = any(leaf.chain is not None for leaf in suspect.leaves)
+    for edge in {edge for leaf in suspect.leaves for edge in leaf.lineage()}:
+        if edge.parent in tallies:
+            suspect.hops[edge] = _hop(edge, tallies[edge.parent], layouts)
+    return suspect
+
+
+def _hop(edge: PathNode, parent: Tally, layouts: Layouts) -> Hop:
+    if not parent.objects:
+        return Hop(edge.label)
+    obj = parent.objects[0]
+    if type(obj) is tuple:
+        kinds = {layouts.of(type(item)).form.name for item in obj}
+        return Hop(edge.label, all_tensors=kinds == {"TENSOR"})
+    variables = dict(class_variables(type(obj)))
+    fields = variables.get("__match_args__") if "__post_init__" not in variables else None
+    return Hop(edge.label, fields if type(fields) is tuple else layouts.of(type(obj)).fields)
+
+
+class StoreFinder:
+    def __init__(self, sources: Sources, step: int) -> None:
+        self._sources, self._step = sources, step
+
+    def from_hit(self, suspect: GrowingPath, hit: Hit, others_running: bool) -> Store:
+        locate = self._sources.user_code.locate_code
+        statement = self._sources.at(hit.line[0].co_filename, hit.line[1])
+        caller = hit.caller and self._sources.at(hit.caller[0].co_filename, hit.caller[1])
+        found = [*storings(statement)] if statement else []
+        found = [storing for storing in found if storing.rebinds != suspect.container] or found
+        named = [storing for storing in found if suspect.name in storing.names]
+        if others_running and not named:  # another thread may have stored while that line ran
+            if (likely := self.from_source(suspect)) is not None:
+                return likely
+            return Store(self._step, suspect.place.id, locate(*hit.line), observed=False)
+        storing = (named or found)[0] if len(named or found) == 1 else None
+        if storing and storing.rebinds and suspect.container:
+            storing = None  # the container grew inside a call whose result this line assigns
+        called_from = hit.caller and locate(*hit.caller)
+        return self._store(suspect, hit.edge, locate(*hit.line), called_from, storing, caller)
+
+    def refilled(self, suspect: GrowingPath, line: Line) -> Store:
+        at = self._sources.user_code.locate_code(*line)
+        return Store(self._step, suspect.place.id, at, observed=True, refilled=True)
+
+    def replaces(self, suspect: GrowingPath, line: Line | None) -> bool:
+        """Whether a line gives the suspect a new value that owes nothing to the old one."""
+        statement = self._sources.at(line[0].co_filename, line[1]) if line else None
+        scope = self._sources.of(statement.file) if statement else []
+        same_line = [each for each in scope if line and line[1] in each.lines]
+        return any(is_fresh(each, suspect.name, scope) for each in same_line)
+
+    def from_lines_run(self, suspect: GrowingPath, ran: Set[tuple[str, int]]) -> Store | None:
+        """A variable has no probe, so its store is the assignment to it that ran in the step."""
+        place = suspect.place
+        root = place.lineage()[0]
+        for edge, name in ((root, root.label.rpartition(".")[2]), (place, suspect.name)):
+            found = self._candidates(suspect, name, edge is root, ran)
+            if suspect.container:  # its probe would have seen anything but its being replaced
+                found = [storing for storing in found if storing.rebinds and edge is place]
+            if found:
+                at = self._sources.locate(found[-1].statement)
+                if len(found) > 1 or suspect.container:
+                    return Store(self._step, place.id, at, observed=len(found) == 1)
+                return self._store(suspect, edge, at, None, found[0], None)
+        return None
+
+    def from_source(self, suspect: GrowingPath) -> Store | None:
+        found = self._candidates(suspect, suspect.name, local=suspect.place.parent is None)
+        found = [storing for storing in found if storing.statement.function_name != "__init__"]
+        if len(found) != 1:
+            return None
+        at = self._sources.locate(found[0].statement)
+        return Store(self._step, suspect.place.id, at, observed=False)
+
+    def _candidates(
+        self, suspect: GrowingPath, name: str, local: bool, ran: Set[tuple[str, int]] | None = None
+    ) -> list[Storing]:
+        statements = self._sources.naming(name)
+        if ran is not None:
+            statements = [s for s in statements if any((s.file, line) in ran for line in s.lines)]
+        if suspect.function and local:
+            statements = [s for s in statements if s.function_name == suspect.function]
+        adding = storings_into(statements, name, rebinds=False)
+        rebinding = storings_into(statements, name, rebinds=True)
+        nodes = {id(storing.statement.node) for storing in adding}
+        from_itself = [storing for storing in rebinding if id(storing.statement.node) in nodes]
+        return from_itself or adding or ([] if suspect.container else rebinding)
+
+    def _store(
+        self,
+        suspect: GrowingPath,
+        edge: PathNode,
+        at: Location,
+        called_from: Location | None,
+        storing: Storing | None,
+        caller: Statement | None,
+    ) -> Store:
+        finder = ValueFinder(self._sources, caller)
+        values: dict[PathNode, Value] = {}
+        for leaf in suspect.leaves if storing else ():
+            path = leaf.lineage()
+            as_item = storing is not None and not storing.rebinds
+            below = path[path.index(edge) + 1 + as_item :]
+            hops = [suspect.hops.get(place, Hop(ANY)) for place in below]
+            if storing and (value := finder.find(storing.statement, storing.value, hops)):
+                values[leaf] = value
+        if (
+            storing
+            and storing.names
+            and storing.rebinds
+            and not suspect.container
+            and not suspect.chained
+        ):
+            scope = self._sources.of(storing.statement.file)
+            place = suspect.place
+            single = not place.linked and all(each.label != ANY for each in place.lineage())
+            if single and is_fresh(storing.statement, storing.names[-1], scope):
+                return Store(self._step, suspect.place.id, at, observed=True, refilled=True)
+        made_at, edits = None, []
+        if storing and values:
+            origin = finder.origin(next(iter(values.values())))
+            made_at = self._sources.locate(origin) if origin else None
+            flow = self._flow(suspect, storing)
+            edits = [self._edit(leaf, value, flow) for leaf, value in values.items()]
+        return Store(self._step, suspect.place.id, at, True, called_from, made_at, tuple(edits))
+
+    def _flow(self, suspect: GrowingPath, storing: Storing) -> Flow:
+        if not suspect.has_graph:
+            return Flow("nowhere", numeric=False)
+        # The storing line may know the holder by another name, as a parameter or an alias.
+        names = {suspect.name, *storing.names[-1:]}
+        flows = [follow(self._sources, name, storing.statement) for name in names]
+        gradients = {flow.gradient for flow in flows}
+        gradient = next(each for each in ("backward", "maybe", "nowhere") if each in gradients)
+        return Flow(gradient, all(flow.numeric for flow in flows))
+
+    def _edit(self, leaf: PathNode, value: Value, flow: Flow) -> Edit:
+        user_code, node = self._sources.user_code, value.expression
+        lines = user_code.lines(value.statement.file)
+        last = node.end_lineno or node.lineno
+        first = max(1, node.lineno - _CONTEXT_LINES)
+
+        def position(line: int, offset: int) -> tuple[int, int]:  # the parser counts bytes
+            return line, len(lines[line - 1].encode()[:offset].decode())
+
+        return Edit(
+            path=leaf.id,
+            file=user_code.shorten(value.statement.file),
+            first_line=first,
+            lines=tuple(
+                user_code.exact_lines(value.statement.file)[first - 1 : last + _CONTEXT_LINES]
+            ),
+            start=position(node.lineno, node.col_offset),
+            end=position(last, node.end_col_offset or 0),
+            atom=isinstance(node, _ATOMS),
+            each=value.each,
+            numeric=flow.numeric,
+            gradient=flow.gradient,
+        )

@@ -1,0 +1,265 @@
+"""How much the autograd graphs at a path keep alive.
+
+A container's graphs are measured on a run of adjoining entries and scaled up. A graph that runs
+through many steps is measured on its newest steps and extrapolated back to where it began; a mark
+left in one node's `metadata` tells, by dying, when that graph has been let go.
+
+Looking at a node is not free of harm. From torch 2.11 or so it gives the node a Python wrapper for
+life, and freeing a chain recurses once for every wrapper along it, adjoining or not: some 40,000
+overflow an 8 MiB stack. So the depth walked on chains that are still alive is kept in an account,
+and when that is spent no graph is touched until they die.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import threading
+import weakref
+from collections.abc import Iterable
+from typing import Any
+
+from msgspec.structs import replace
+
+from leakscope._capture.base.torch_private import getter
+from leakscope._capture.base.usercode import UserCode
+from leakscope._capture.walk.graph_walk import Descent, Layer, NodeWalker
+from leakscope._capture.walk.node_ages import NodeAges
+from leakscope._capture.walk.path_tree import Chain, PathNode, Tally
+from leakscope._capture.walk.storages import Groups, summarise
+from leakscope._model.base import Location
+from leakscope._model.records import Graph
+from leakscope._units import KIB, MIB
+
+_STACK_BYTES_PER_WRAPPER = 600  # about three times what was measured
+_WHOLE_CHAIN_NODES = 5000
+_CONTAINER_NODES = 3000
+_MOST_ENTRIES, _MOST_SINGLES = 48, 64
+_MOST_SAVED_SHAPES = 6
+_MOST_MAKERS = 2000
+_KEY = "leakscope"
+_grad_fn = getter("grad_fn")
+
+Entries = list[tuple[Any, float]]  # tensors that have a graph, oldest first, with their weights
+
+
+class _Mark:
+    __slots__ = ("__weakref__",)
+
+
+# Depths walked, each with a mark that lives as long as those nodes. All scopes share it.
+_account: list[tuple[weakref.ref[_Mark], int]] = []
+
+
+def _mark(node: Any) -> weakref.ref[_Mark]:
+    return weakref.ref(node.metadata.setdefault(_KEY, _Mark()))
+
+
+def _top(tensor: Any) -> Any:
+    try:
+        return _grad_fn(tensor)
+    except RuntimeError:  # a view whose base was changed in place
+        return None
+
+
+def _stack_bytes() -> int:
+    usual = 8 * MIB if sys.platform == "linux" else 512 * KIB
+    with contextlib.suppress(ImportError):
+        import resource
+
+        soft = resource.getrlimit(resource.RLIMIT_STACK)[0]
+        usual = min(usual, soft if soft > 0 else 2 * MIB)
+    if threading.current_thread() is threading.main_thread():
+        return usual
+    chosen = threading.stack_size()  # which also resets it
+    threading.stack_size(chosen)
+    return min(usual, chosen or usual)
+
+
+class _Sum:
+    def __init__(self) -> None:
+        self.nodes = self.host_bytes = 0.0
+        self.saved: Groups = {}
+
+    def add(self, layers: Iterable[Layer], weight: float) -> None:
+        for layer in layers:
+            self.nodes += weight * layer.nodes
+            self.host_bytes += weight * layer.host_bytes
+            for look, figures in layer.saved.items():
+                group = self.saved.setdefault(look, [0.0] * 3)
+                for index, figure in enumerate(figures):
+                    group[index] += weight * figure
+
+
+def _scaled(graph: Graph, factor: float) -> Graph:
+    saved = tuple(
+        replace(
+            group,
+            count=round(group.count * factor),
+            bytes=round(group.bytes * factor),
+            used_bytes=round(group.used_bytes * factor),
+        )
+        for group in graph.saved
+    )
+    nodes, host_bytes = round(graph.nodes * factor), round(graph.host_bytes * factor)
+    return replace(graph, nodes=nodes, host_bytes=host_bytes, saved=saved, estimated=True)
+
+
+def _extrapolate(found: Descent, chain: Chain | None, total: _Sum) -> int:
+    """Add a graph to `total`, with its older steps if they went unseen. Returns its first step."""
+    total.add(found.layers.values(), 1.0)
+    began = found.oldest_step
+    if not found.complete and len(found.layers) > 1:
+        began = min(began, chain.origin) if chain else began
+        newest, *older = sorted(found.layers, reverse=True)  # the newest may be half made
+        total.add(
+            (found.layers[step] for step in older), (older[-1] - began) / (newest - older[-1])
+        )
+    return began
+
+
+class GraphMeter:
+    def __init__(self, ages: NodeAges, user_code: UserCode) -> None:
+        self.ages, self._user_code = ages, user_code
+        self._makers: dict[tuple[int, object], Location] = {}
+        self._left = 0
+        self._step = 0
+
+    def begin(self, step: int) -> None:
+        self._step = step
+        _account[:] = [(mark, depth) for mark, depth in _account if mark() is not None]
+        spent = sum(depth for _, depth in _account)
+        self._left = _stack_bytes() // _STACK_BYTES_PER_WRAPPER - spent
+
+    @property
+    def resting(self) -> bool:
+        return self._left < 100
+
+    @staticmethod
+    def carries_chain(place: PathNode) -> bool:
+        """Whether the node that was here last time lives on: later steps were built upon it."""
+        return place.chain is not None and place.chain.top() is not None
+
+    def measure(self, walker: NodeWalker, tally: Tally, entries: Entries) -> None:
+        place = tally.place
+        count = sum(weight for _, weight in entries)
+        if self.resting:
+            tally.graph = self._carry_forward(place, count)
+        elif tally.under_growth or len(entries) > _MOST_SINGLES or tally.sampled:
+            tally.graph = self._of_container(walker, tally, entries, count)
+            place.per_entry, place.entries = tally.graph, count
+        else:
+            tally.graph = self._of_singles(walker, tally, entries)
+
+    def _carry_forward(self, place: PathNode, count: float) -> Graph | None:
+        chain = place.chain
+        if chain is not None and chain.link() is not None:
+            age = chain.top_step - chain.origin + 1
+            return _scaled(chain.graph, (age + self._step - chain.step) / age)
+        return place.per_entry and _scaled(place.per_entry, count / place.entries)
+
+    def _descend(self, walker: NodeWalker, tally: Tally, tensor: Any, nodes: int) -> Descent | None:
+        if self.resting or (top := _top(tensor)) is None:
+            return None
+        place = tally.place
+        charged = _KEY in top.metadata if place.chain or place.per_entry else False
+        found = walker.descend(top, tally, nodes, self._left // 2)
+        if found.link is not None or not found.complete or (tally in found.met and found.layers):
+            chain = place.chain
+            known = chain.step if chain and chain.link() is not None and found.dated else -1
+            fresh = [depth for step, depth in found.depths.items() if step > known]
+            if fresh and not charged:
+                _mark(top)
+                _account.append((_mark(found.link or found.last), max(fresh) + 1))
+                self._left -= max(fresh) + 1
+        for other in found.met:
+            if isinstance(other, Tally) and other is not tally and other.under_growth:
+                tally.shares_with = other.place.id
+        return found
+
+    def _of_container(
+        self, walker: NodeWalker, tally: Tally, entries: Entries, count: float
+    ) -> Graph | None:
+        known = tally.place.per_entry
+        per_entry = known.nodes / tally.place.entries if known else 250
+        affordable = max(2, min(_MOST_ENTRIES, int(_CONTAINER_NODES / max(1.0, per_entry))))
+        total, descents = _Sum(), []
+        if len(entries) <= affordable + 2 and count == len(entries):
+            plan = [(tensor, 1.0) for tensor, _ in entries]
+        else:
+            # The newest entries may still await their backward pass, so the run stays clear of
+            # them; the very newest is walked all the same, since it tells which lines make it.
+            length = affordable - affordable % (12 if affordable >= 12 else 2)
+            end = len(entries) - 1 - (0 if tally.sampled else len(entries) // 8)
+            run = entries[max(0, end - min(length, 36) - 2) : end]
+            lead_in = min(2, len(run) - 1) if len(run) > 1 else 0
+            share = (count - lead_in - 1) / max(1, len(run) - lead_in)
+            plan = [(tensor, 1.0 if n < lead_in else share) for n, (tensor, _) in enumerate(run)]
+            plan.append((entries[-1][0], 1.0))
+        for tensor, weight in plan:
+            leads_in = weight == 1 and len(plan) < count
+            if found := self._descend(walker, tally, tensor, 0 if leads_in else _WHOLE_CHAIN_NODES):
+                found.opaque |= not found.complete and not leads_in
+                total.add(found.layers.values(), weight)
+                descents.append(found)
+        return self._graph(tally.place, total, descents, estimated=len(plan) < count)
+
+    def _of_singles(self, walker: NodeWalker, tally: Tally, entries: Entries) -> Graph | None:
+        place = tally.place
+        chain = place.chain if place.chain and place.chain.link() is not None else None
+        if chain is not None and chain.starved:
+            return self._carry_forward(place, 1)
+        long = chain is not None and chain.graph.nodes > _WHOLE_CHAIN_NODES
+        total, descents = _Sum(), []
+        origin = self._step
+        for tensor, _ in entries:
+            if found := self._descend(walker, tally, tensor, 0 if long else _WHOLE_CHAIN_NODES):
+                descents.append(found)
+                origin = min(origin, _extrapolate(found, chain, total) if found.layers else origin)
+        complete = all(found.complete for found in descents)
+        starved = any(found.starved for found in descents)
+        if chain is not None and (starved or not (complete or all(f.dated for f in descents))):
+            chain.starved = starved
+            return self._carry_forward(place, 1)
+        graph = self._graph(place, total, descents, estimated=not complete)
+        # Where one step is deeper than we may go, only time tells whether it reaches back.
+        linked = next((f for f in descents if f.link is not None or (f.starved and f.layers)), None)
+        if graph is None or linked is None:
+            place.chain = None
+            return graph
+        top_step = max(linked.layers) if linked.dated else self._step
+        origin = origin if linked.dated else chain.origin if chain else max(0, self._step - 1)
+        graph = replace(graph, chained=True, opaque=graph.opaque or starved)
+        marks = _mark(linked.top), _mark(linked.link or linked.last)
+        place.chain = Chain(*marks, origin, self._step, graph, top_step, starved)
+        return graph
+
+    def _graph(
+        self, place: PathNode, total: _Sum, descents: list[Descent], estimated: bool
+    ) -> Graph | None:
+        if not descents:
+            return None
+        top = descents[-1].top
+        self._learn_maker(place, None, top._sequence_nr())
+        for found in descents:
+            for look, number in found.makers.items():
+                self._learn_maker(place, (look.saved_by, look.shape), number)
+        saved = tuple(
+            replace(group, made_at=self._makers.get((place.id, (group.saved_by, group.shape))))
+            for group in summarise(total.saved, _MOST_SAVED_SHAPES)
+        )
+        return Graph(
+            nodes=round(total.nodes),
+            host_bytes=round(total.host_bytes),
+            saved=saved,
+            top=type(top).__name__,
+            made_at=self._makers.get((place.id, None)),
+            opaque=any(found.opaque for found in descents),
+            estimated=estimated,
+        )
+
+    def _learn_maker(self, place: PathNode, what: object, number: int) -> None:
+        if (place.id, what) in self._makers or len(self._makers) >= _MOST_MAKERS:
+            return
+        if line := self.ages.line_of(number):
+            self._makers[place.id, what] = self._user_code.locate_code(*line)

@@ -1,0 +1,158 @@
+"""The tree of normalised paths, which lasts from snapshot to snapshot, and each walk's tallies."""
+
+from __future__ import annotations
+
+import weakref
+from dataclasses import dataclass, field
+from typing import Any
+
+from leakscope._capture.walk.roots import Space
+from leakscope._model.records import Graph, Path
+
+MOST_PATHS = 50_000
+_DEEPEST = 40
+_LINK_REACH = 4
+_GROWING_FOR = 4  # snapshots
+
+
+@dataclass(slots=True)
+class Chain:
+    """What is remembered of a graph that runs through several steps."""
+
+    top: weakref.ref[Any]  # dies with the node that the holder had
+    link: weakref.ref[Any]  # dies with the node through which the graph left that step
+    origin: int  # the step at which it began
+    step: int  # when it was last walked
+    graph: Graph  # as measured then
+    top_step: int
+    starved: bool  # it is too deep to be walked again
+
+
+@dataclass(slots=True, eq=False)
+class PathNode:
+    id: int
+    parent: PathNode | None
+    label: str
+    type: str
+    role: str = ""
+    space: Space | None = None
+    depth: int = 0
+    children: dict[object, PathNode] = field(default_factory=dict)
+    spelling: str = ""
+    recorded: bool = False
+    linked: bool = False
+    folded: bool = False  # its keys are written [*]
+    items: int = 0  # at the last snapshot, like the next three
+    longest: int = 0
+    total: int = 0  # bytes, descendants included
+    own: int = 0
+    own_rises: int = 0  # in a row
+    lengthenings: int = 0
+    first_length: int | None = None  # or the shortest since
+    grew_at: int = -_GROWING_FOR  # the number of a snapshot
+    cost: float = 4.0  # objects met for each item looked at
+    chain: Chain | None = None
+    per_entry: Graph | None = None
+    entries: float = 1.0  # how many `per_entry` stands for
+
+    def growing(self, snapshot: int) -> bool:
+        return snapshot - self.grew_at < _GROWING_FOR
+
+    def lineage(self) -> list[PathNode]:
+        places = [self]
+        while (parent := places[-1].parent) is not None:
+            places.append(parent)
+        return places[::-1]
+
+    def spell(self) -> str:
+        if not self.spelling:
+            self.spelling = (self.parent.spell() if self.parent else "") + self.label
+        return self.spelling
+
+    def record(self) -> Path:
+        parent = None if self.parent is None else self.parent.id
+        where = self.space.where if self.space else ""
+        return Path(self.id, parent, self.label, self.type, where, self.role)
+
+
+class PathTree:
+    def __init__(self) -> None:
+        self._roots: dict[tuple[Space, str], PathNode] = {}
+        self._count = 0
+
+    def root(self, space: Space, name: str, type_name: str) -> PathNode:
+        place = self._roots.get((space, name))
+        if place is None:
+            self._count += 1
+            role = "library" if space.library else ""
+            place = PathNode(self._count, None, space.prefix + name, type_name, role, space)
+            self._roots[space, name] = place
+        return place
+
+    def child(
+        self, parent: PathNode, label: str, type_name: str, role: str, foldable: bool
+    ) -> PathNode:
+        """A label that comes round again, as `.next` does, folds into its first appearance."""
+        key = label or (type_name,)
+        if (place := parent.children.get(key)) is not None:
+            return place
+        ancestor: PathNode | None = parent
+        for _ in range(_LINK_REACH if foldable else 0):
+            if ancestor is None:
+                break
+            if ancestor.label == label and ancestor.type == type_name:
+                place = ancestor
+                break
+            ancestor = ancestor.parent
+        if place is None and parent.depth >= _DEEPEST:
+            place = parent
+        if place is not None:
+            place.linked = True
+        elif self._count >= MOST_PATHS:
+            return parent
+        else:
+            self._count += 1
+            place = PathNode(self._count, parent, label, type_name, role, depth=parent.depth + 1)
+        parent.children[key] = place
+        return place
+
+
+class Tally:
+    """What one walk found at one place. It holds the user's objects."""
+
+    __slots__ = (
+        "bound",
+        "count",
+        "cut",
+        "graph",
+        "groups",
+        "items",
+        "keyed",
+        "longest",
+        "looked_at",
+        "met",
+        "object_bytes",
+        "objects",
+        "opaque",
+        "place",
+        "sampled",
+        "shares_with",
+        "under_growth",
+    )
+
+    def __init__(self, place: PathNode, under_growth: bool) -> None:
+        self.place = place
+        self.under_growth = under_growth  # some container above it has been getting longer
+        self.count = 0.0
+        self.object_bytes = 0.0
+        self.items: float | None = None
+        self.longest = 0
+        self.bound: float | None = None
+        self.looked_at = 0
+        self.met = 0
+        self.objects: list[object] = []
+        self.groups: dict[Any, list[float]] = {}
+        self.graph: Graph | None = None
+        self.keyed = False  # a dict or tuple, as against an object's attributes
+        self.sampled = self.cut = self.opaque = False
+        self.shares_with: int | None = None

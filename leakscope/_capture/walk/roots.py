@@ -1,0 +1,180 @@
+"""Where a walk starts: the variables of the user's frames and modules, outermost first."""
+
+from __future__ import annotations
+
+import re
+import sys
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from types import FrameType, ModuleType
+from typing import Any
+
+from leakscope._capture.base.frames import is_function, read_locals
+from leakscope._capture.base.usercode import UserCode, is_ours, notebook_shell
+from leakscope._capture.walk.references import class_name, class_variables
+from leakscope._model.records import LOOP_ITERATOR
+
+namespace_of = vars(ModuleType)["__dict__"].__get__
+# What the import system and torch.compile put among a module's globals.
+_MACHINERY = re.compile(
+    r"__(builtin|loader__|spec__|annotations__|doc__|compiled_fn|import_|resume_at|_unnamed_scope)"
+)
+
+
+@dataclass(frozen=True)
+class Space:
+    """A namespace that variables live in."""
+
+    where: str  # "a local of main"
+    prefix: str = ""  # "config.", before a global of another module
+    library: bool = False
+
+
+@dataclass
+class Variables:
+    space: Space
+    items: list[tuple[str, object]]
+    owner: object = None  # the code object of a frame, or else the namespace itself
+
+
+def loaded_modules() -> list[tuple[str, dict[str, Any]]]:
+    return [
+        (name, namespace_of(module))
+        for name, module in list(sys.modules.items())
+        if issubclass(type(module), ModuleType) and type(name) is str
+    ]
+
+
+def _is_shells(name: str, value: object, hidden: dict[str, object]) -> bool:
+    """IPython's own variables. `Out` stays, under that name alone, since it pins results."""
+    return name != "Out" and name in hidden and hidden[name] is value
+
+
+def _public(namespace: Any) -> list[tuple[str, object]]:
+    shell = notebook_shell()
+    hidden = shell.user_ns_hidden if shell is not None and namespace is shell.user_ns else {}
+    return [
+        (name, value)
+        for name, value in list(namespace.items())
+        if type(name) is str and not _MACHINERY.match(name) and not _is_shells(name, value, hidden)
+    ]
+
+
+class Roots:
+    def __init__(self, user_code: UserCode) -> None:
+        self._user_code = user_code
+        self._modules_known = 0
+        self._user_modules: list[str] = []
+        self._home: str | None = None
+        self.current_pass: Callable[[], Any] = lambda: None
+        self.barrier: set[int] = set()  # ids of module namespaces, which no walk wanders into
+        # Library state in which a census saw growth: names of modules, classes, and code objects
+        # of running functions.
+        self.anchors: list[str | weakref.ref[Any]] = []
+
+    def gather(self, frames: list[FrameType], own_thread: bool = True) -> list[Variables]:
+        """`frames` are the watched thread's user frames, outermost first."""
+        self._learn_modules()
+        if self._home is None and frames:
+            self._home = str(frames[-1].f_globals.get("__name__"))
+        groups: list[Variables] = []
+        met: set[int] = set()
+        for frame in frames:
+            groups += self._of_globals(frame.f_globals, met)
+            groups += self._of_frame(frame, own_thread)
+        for namespace in self._user_namespaces():
+            groups += self._of_globals(namespace, met)
+        if (current := self.current_pass()) is not None:
+            space = Space("what the loop iterates over")
+            groups.append(Variables(space, [(LOOP_ITERATOR, current.iterator)]))
+        watched = set(map(id, frames))
+        for name, innermost in _stacks():
+            for frame in self._user_code.frames(innermost):
+                if id(frame) not in watched:
+                    groups += self._of_frame(frame, False, f" in thread {name}")
+        return groups + list(self._anchored())
+
+    def user_files(self) -> list[str]:
+        self._learn_modules()
+        files = (namespace.get("__file__") for namespace in self._user_namespaces())
+        return [file for file in files if type(file) is str]
+
+    def other_threads_run_user_code(self) -> bool:
+        return any(map(self._user_code.frames, _other_stacks().values()))
+
+    def library_frames(self) -> Iterator[FrameType]:
+        for _, innermost in _stacks():
+            frame: FrameType | None = innermost
+            while frame is not None:
+                file = frame.f_code.co_filename
+                if is_function(frame) and not self._user_code.owns(file) and not is_ours(file):
+                    yield frame
+                frame = frame.f_back
+
+    def _learn_modules(self) -> None:
+        if len(sys.modules) != self._modules_known:
+            self._modules_known = len(sys.modules)
+            modules = loaded_modules()
+            self.barrier = {id(sys.modules), *(id(namespace) for _, namespace in modules)}
+            owns = self._user_code.owns_module
+            self._user_modules = [name for name, namespace in modules if owns(namespace)]
+
+    def _user_namespaces(self) -> list[dict[str, Any]]:
+        modules = map(sys.modules.get, self._user_modules)
+        return [namespace_of(module) for module in modules if issubclass(type(module), ModuleType)]
+
+    def _of_globals(self, namespace: dict[str, Any], met: set[int]) -> Iterator[Variables]:
+        if id(namespace) not in met:
+            met.add(id(namespace))
+            self.barrier.add(id(namespace))
+            name = str(namespace.get("__name__"))
+            prefix = "" if name in ("__main__", "__mp_main__", self._home) else f"{name}."
+            yield Variables(Space(f"a global of {name}", prefix), _public(namespace), namespace)
+
+    def _of_frame(self, frame: FrameType, own: bool, thread: str = "") -> Iterator[Variables]:
+        code = frame.f_code
+        if is_function(frame):
+            space = Space(f"a local of {code.co_name}{thread}")
+            yield Variables(space, read_locals(frame, own), code)
+        elif frame.f_locals is not frame.f_globals and type(frame.f_locals) is dict:
+            space = Space(f"a variable of {code.co_name}")
+            yield Variables(space, _public(frame.f_locals), frame.f_locals)
+
+    def _anchored(self) -> Iterator[Variables]:
+        for anchor in self.anchors:
+            target = sys.modules.get(anchor) if isinstance(anchor, str) else anchor()
+            if issubclass(type(target), ModuleType):
+                space = Space(f"a global of {anchor}", f"{anchor}.", library=True)
+                yield Variables(space, _public(namespace_of(target)), namespace_of(target))
+            elif issubclass(type(target), type):
+                name = class_name(target)
+                space = Space(f"a class attribute of {name}", f"{name}.", library=True)
+                yield Variables(space, class_variables(target))
+            elif target is not None:
+                for frame in self.library_frames():
+                    if frame.f_code is target:
+                        owner = f"{frame.f_globals.get('__name__')}.{frame.f_code.co_name}"
+                        space = Space(f"a local of {owner}", library=True)
+                        yield Variables(space, read_locals(frame, False), target)
+
+
+def _other_stacks() -> dict[int, FrameType]:
+    """A frame that holds itself is a cycle, and would keep every frame above it alive."""
+    stacks = sys._current_frames()
+    del stacks[threading.get_ident()]
+    return stacks
+
+
+def _stacks() -> list[tuple[str, FrameType]]:
+    """Each thread's name and innermost frame that is not leakscope's."""
+    states = map(vars(threading.Thread)["__dict__"].__get__, threading.enumerate())
+    names = {state.get("_ident"): state.get("_name") for state in states}
+    stacks = _other_stacks()
+    outer: FrameType | None = sys._getframe(1)
+    while outer is not None and is_ours(outer.f_code.co_filename):
+        outer = outer.f_back
+    if outer is not None:
+        stacks[threading.get_ident()] = outer
+    return [(str(names.get(ident) or "?"), frame) for ident, frame in stacks.items()]

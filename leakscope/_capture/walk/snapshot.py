@@ -1,0 +1,150 @@
+"""A snapshot: walk the objects, total what each path holds, and record what changed."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any
+
+from leakscope._capture.base.sensor import Recording, Survey
+from leakscope._capture.base.torch_private import is_tensor_type
+from leakscope._capture.walk.graph_size import GraphMeter
+from leakscope._capture.walk.growing_paths import GrowingPaths
+from leakscope._capture.walk.node_ages import NodeAges
+from leakscope._capture.walk.ownership import charge
+from leakscope._capture.walk.path_tree import PathNode, PathTree, Tally
+from leakscope._capture.walk.references import Layouts
+from leakscope._capture.walk.roots import Roots
+from leakscope._capture.walk.storages import summarise
+from leakscope._capture.walk.walker import MOST_OBJECTS, Sighting, Walker
+from leakscope._model.records import Holding, HostState, Snapshot
+from leakscope._options import Options
+
+
+@dataclass
+class Walked:
+    """One snapshot's results. It holds the user's objects, so it must be dropped at once."""
+
+    walker: Walker
+    holdings: dict[int, Holding]
+    walked_bytes: dict[str, int]  # by device: the most that its counter could count for them
+    shared_bytes: int = 0
+
+
+class Snapshotter:
+    def __init__(self, recording: Recording, ages: NodeAges) -> None:
+        self._recording = recording
+        self.roots = Roots(recording.user_code)
+        self.layouts = Layouts(recording.user_code)
+        self.thorough = False  # set once sampling is known to hide some growth
+        self._tree = PathTree()
+        self._graphs = GraphMeter(ages, recording.user_code)
+        self._recorded: dict[int, Holding] = {}
+        self.changes = GrowingPaths(recording.options.threshold)
+
+    def restart(self) -> None:
+        self._recorded = {}
+        self.changes.restart()
+
+    def walk(self, frames: list[FrameType], own_thread: bool = True) -> Walked:
+        groups = self.roots.gather(frames, own_thread)
+        seen = set(self.roots.barrier)
+        generosity = self._recording.options.budget / Options.budget
+        allowance = round(MOST_OBJECTS * max(0.25, generosity))
+        number = self.changes.number
+        walker = Walker(self._tree, self.layouts, seen, number, self.thorough, allowance)
+        walker.walk(groups)
+        charge(walker, self._graphs, self._recording)
+        _bound_optimizer_states(walker)
+        found = Walked(walker, {}, defaultdict(int))
+        for place, tally in walker.tallies.items():
+            holding = found.holdings[place.id] = _holding(tally)
+            found.walked_bytes["cpu"] += holding.object_bytes * 3 // 2
+            graph = holding.graph
+            found.walked_bytes["cpu"] += 3 * graph.host_bytes if graph else 0
+            for group in (*holding.tensors, *(graph.saved if graph else ())):
+                if group.shared:
+                    found.shared_bytes += group.bytes
+                else:
+                    found.walked_bytes[group.device] += group.bytes
+        return found
+
+    def record(self, found: Walked, host: HostState, off_beat: bool = False) -> None:
+        changed = []
+        for place in found.walker.tallies:
+            holding = found.holdings[place.id]
+            if self._recorded.get(place.id) != holding:
+                self.declare(place)
+                changed.append(holding)
+        gone = tuple(path for path in self._recorded if path not in found.holdings)
+        self._recorded = {**self._recorded, **{holding.path: holding for holding in changed}}
+        for path in gone:
+            del self._recorded[path]
+        step, cut_short = self._recording.step, found.walker.cut_short
+        self._recording.emit(Snapshot(step, tuple(changed), gone, host, cut_short, off_beat))
+
+    def declare(self, place: PathNode) -> None:
+        if not place.recorded:
+            if place.parent is not None:
+                self.declare(place.parent)
+            self._recording.append(place.record())
+            place.recorded = True
+
+    def survey(self, found: Walked, off_beat: bool) -> Survey:
+        walker = found.walker
+
+        def named(sightings: list[Sighting]) -> list[tuple[str, Any]]:
+            return [(tally.place.spell(), obj) for obj, tally, _ in sightings]
+
+        inner = {tally.place for _, tally, _ in walker.modules}
+        survey = Survey(
+            self._recording.step,
+            modules=named([each for each in walker.modules if each[1].place.parent not in inner]),
+            optimizers=named(walker.optimizers),
+            loaders=named(walker.loaders),
+            tensors=named([each for each in walker.buffers if is_tensor_type(type(each[0]))]),
+            off_beat=off_beat,
+        )
+        for holding in found.holdings.values():
+            saved = holding.graph.saved if holding.graph else ()
+            for group in (*holding.tensors, *saved):
+                if group.form != "array":
+                    live = survey.live_bytes.get(group.device, 0)
+                    survey.live_bytes[group.device] = live + group.bytes
+            for group in saved:
+                key = group.device, group.dtype
+                survey.saved_bytes[key] = survey.saved_bytes.get(key, 0) + group.bytes
+        return survey
+
+
+def _bound_optimizer_states(walker: Walker) -> None:
+    """An optimizer has state for at most its parameters, unless it keeps that of discarded ones."""
+    for optimizer, tally, _ in walker.optimizers:
+        place = tally.place.children.get(".state")
+        state = walker.tallies.get(place) if place else None
+        read = walker.layouts.of(type(optimizer)).namespace
+        groups = read(optimizer).get("param_groups") if read else None
+        if state is not None and type(groups) is list:
+            lists = (group.get("params") for group in groups if type(group) is dict)
+            count = sum(len(each) for each in lists if type(each) is list)
+            state.bound = count if (state.items or 0) <= count else None
+
+
+def _holding(tally: Tally) -> Holding:
+    place = tally.place
+    items = tally.count if place.linked else tally.items
+    return Holding(
+        path=place.id,
+        count=round(tally.count),
+        object_bytes=round(tally.object_bytes),
+        items=None if items is None else round(items),
+        bound=None if tally.bound is None else round(tally.bound),
+        tensors=summarise(tally.groups) if tally.groups else (),
+        graph=tally.graph,
+        sampled=tally.sampled,
+        cut=tally.cut,
+        linked=place.linked,
+        opaque=tally.opaque,
+        shares_with=tally.shares_with,
+    )

@@ -1,0 +1,210 @@
+"""The bytes behind tensors and ndarrays, each storage charged once and at its real size."""
+
+from __future__ import annotations
+
+import mmap
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from leakscope._capture.base.faults import from_signal_handler
+from leakscope._capture.base.torch_private import TensorBase, getter, is_tensor_type, storage_users
+from leakscope._model.records import Tensors
+
+_C: Any = torch._C
+_Storage: Any = _C.StorageBase
+_Array: Any = np.ndarray
+_dtype, _shape, _layout = getter("dtype"), getter("shape"), getter("layout")
+_is_cow = getattr(_C, "_is_cow_tensor", lambda _: False)
+_is_nested = getter("is_nested")
+_storage_device = _Storage.device.__get__
+_SPARSE_PARTS = {
+    torch.sparse_coo: ("_indices", "_values"),
+    torch.sparse_csr: ("crow_indices", "col_indices", "values"),
+    torch.sparse_bsr: ("crow_indices", "col_indices", "values"),
+    torch.sparse_csc: ("ccol_indices", "row_indices", "values"),
+    torch.sparse_bsc: ("ccol_indices", "row_indices", "values"),
+}
+_MANY_VIEWS = 8
+_MOST_SHAPES = 4
+_names: dict[object, str] = {}
+
+
+class Look(NamedTuple):
+    """What makes tensors alike."""
+
+    device: str
+    dtype: str
+    shape: tuple[int, ...] | None
+    form: str
+    shared: bool
+    saved_by: str = ""
+
+
+class Block(NamedTuple):
+    """One storage, as seen through one tensor or ndarray."""
+
+    key: int
+    bytes: int
+    used: int
+    look: Look
+    is_storage: bool = True
+
+
+Groups = dict[Look, list[float]]  # count, bytes, used bytes
+
+
+def _name(thing: object) -> str:
+    name = _names.get(thing)
+    if name is None:
+        name = _names[thing] = str(thing).removeprefix("torch.")
+    return name
+
+
+def blocks(obj: Any, skipped: set[str]) -> list[Block]:
+    """The storages of a tensor, ndarray or storage. Kinds that show none are added to `skipped`."""
+    if is_tensor_type(type(obj)):
+        return _of_tensor(obj, skipped)
+    if issubclass(type(obj), _Storage):
+        return _of_storage(obj, "uint8", None, None)
+    return _of_array(obj, skipped)
+
+
+def _of_tensor(tensor: Any, skipped: set[str]) -> list[Block]:
+    try:
+        if not _C._has_storage(tensor):
+            parts = _SPARSE_PARTS[_layout(tensor)]
+            with torch.no_grad():
+                inner = [getattr(TensorBase, part)(tensor) for part in parts]
+            return [block for part in inner for block in _of_tensor(part, skipped)]
+        storage = TensorBase.untyped_storage(tensor)
+        plain = type(tensor) is torch.Tensor or type(tensor) is torch.nn.Parameter
+        if (
+            not plain and not _is_cow(tensor) and _is_phantom(storage)
+        ) or TensorBase._is_zerotensor(tensor):
+            return []  # a wrapper: the walk meets the real tensors in its attributes
+        if torch._is_functional_tensor(tensor):
+            raise RuntimeError
+        shape = None if _is_nested(tensor) else tuple(_shape(tensor))
+        used = TensorBase.numel(tensor) * TensorBase.element_size(tensor)
+        return _of_storage(storage, _name(_dtype(tensor)), shape, used)
+    except (KeyError, RuntimeError, TypeError) as error:
+        if from_signal_handler(error):
+            raise
+        skipped.add(_name(_layout(tensor)).lstrip("_").replace("strided", "wrapped"))
+        return []
+
+
+def _is_phantom(storage: Any) -> bool:
+    """Not for a copy-on-write tensor, which `data_ptr` would copy."""
+    if _storage_device(storage).type == "meta":
+        return True
+    try:
+        return not _Storage.data_ptr(storage)
+    except RuntimeError:
+        return True
+
+
+def _of_storage(
+    storage: Any, dtype: str, shape: tuple[int, ...] | None, used: int | None
+) -> list[Block]:
+    device = _name(_storage_device(storage))
+    if device == "meta":
+        return []
+    size = _Storage.nbytes(storage)
+    form, shared = "tensor", False
+    if device == "cpu":
+        shared = _Storage.is_shared(storage)
+        if not shared and not _Storage.resizable(storage):
+            form = "foreign"
+    look = Look(device, dtype, shape, form, shared)
+    return [Block(storage._cdata, size, size if used is None else min(used, size), look)]
+
+
+def _of_array(array: Any, skipped: set[str]) -> list[Block]:
+    owner = array
+    while issubclass(type(base := _Array.base.__get__(owner)), _Array):
+        owner = base
+    if type(base) is memoryview:
+        base = base.obj
+    used, shape = _Array.nbytes.__get__(array), _Array.shape.__get__(array)
+    dtype = _Array.dtype.__get__(array).name
+    if is_tensor_type(type(base)):
+        return [
+            block._replace(
+                used=min(used, block.bytes),
+                look=block.look._replace(dtype=dtype, shape=shape, form="alias"),
+            )
+            for block in _of_tensor(base, skipped)
+        ]
+    if issubclass(type(base), mmap.mmap):
+        return []  # the file's pages are the kernel's to drop
+    size = _Array.nbytes.__get__(owner)
+    if type(base) is bytes or type(base) is bytearray:
+        owner, size = base, len(base)
+    look = Look("cpu", dtype, shape, "array", False)
+    return [Block(id(owner), size, min(used, size), look, is_storage=False)]
+
+
+class Ledger:
+    """Who has been charged for which storage in one snapshot."""
+
+    def __init__(self) -> None:
+        self.skipped: set[str] = set()
+        self._payers: dict[int, object] = {}
+        self._alive: list[object] = []  # a key is an address, which a freed object gives up
+
+    def charge(
+        self, obj: Any, groups: Groups, payer: object, weight: float, saved_by: str = ""
+    ) -> object:
+        """Add `obj` to `groups`. Returns who had been charged for it before, if anyone."""
+        earlier = None
+        self._alive.append(obj)
+        for key, size, used, look, is_storage in blocks(obj, self.skipped):
+            earlier = self._payers.get(key)
+            charged: float = size
+            if weight > 1 and used < size and is_storage and earlier in (None, payer):
+                # Rows of one batch may outnumber a sampled run, so each pays its part.
+                users = storage_users(key) - 2  # our handle and the base tensor are users too
+                if users > _MANY_VIEWS:
+                    charged, earlier = size / users, None
+            if earlier is not None:
+                if saved_by:
+                    continue
+                charged, used = 0, used if earlier is payer else 0
+            else:
+                self._payers[key] = payer
+            group = groups.setdefault(
+                look._replace(saved_by=saved_by) if saved_by else look, [0] * 3
+            )
+            group[0] += weight
+            group[1] += weight * charged
+            group[2] += weight * used
+        return earlier
+
+
+def summarise(groups: Groups, most: int = _MOST_SHAPES) -> tuple[Tensors, ...]:
+    """The largest groups as they are, and the others lumped by device and dtype."""
+    if len(groups) > most:
+        ranked = sorted(groups.items(), key=lambda item: -item[1][1])
+        groups = dict(ranked[: most - 1])
+        for look, figures in ranked[most - 1 :]:
+            lump = look._replace(shape=None, saved_by="")
+            groups[lump] = [
+                a + b for a, b in zip(groups.get(lump, (0, 0, 0)), figures, strict=True)
+            ]
+    return tuple(
+        Tensors(
+            device=look.device,
+            dtype=look.dtype,
+            shape=look.shape,
+            count=round(count),
+            bytes=round(size),
+            used_bytes=round(min(used, size)),
+            form=look.form,
+            shared=look.shared,
+            saved_by=look.saved_by,
+        )
+        for look, (count, size, used) in groups.items()
+    )

@@ -1,0 +1,363 @@
+"""The forward walk from the user's variables to everything they reach.
+
+Breadth first, one namespace at a time, so that an object is named by the shortest path from the
+outermost variable. Some kinds of edge wait until every namespace has had its turn: the entries
+of a container that is growing, tracebacks, bound methods and the depths of library objects.
+Otherwise a leaked entry that points back at the model would give the model its name.
+"""
+
+from __future__ import annotations
+
+import gc
+import queue
+import sys
+import types
+from collections import deque
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader
+from torch.utils.data.dataloader import _BaseDataLoaderIter
+
+from leakscope._capture.base.faults import from_signal_handler
+from leakscope._capture.base.torch_private import getter
+from leakscope._capture.walk.long_containers import Stretch, sample
+from leakscope._capture.walk.path_tree import PathNode, PathTree, Tally
+from leakscope._capture.walk.references import (
+    MODULE_PARTS,
+    Form,
+    Layout,
+    Layouts,
+    Named,
+    cache_parts,
+    class_variables,
+    function_parts,
+    read_slots,
+)
+from leakscope._capture.walk.roots import Space, Variables
+from leakscope._model.records import ANY
+
+MOST_OBJECTS = 120_000
+_KEPT_FOR_PROBES = 64
+_MOST_NAMES, _MOST_POSITIONS, _MOST_ATTRIBUTES = 64, 16, 512
+_MOST_PARTS = 5
+_FRAMES = (types.FrameType, types.GeneratorType, types.CoroutineType, types.AsyncGeneratorType)
+_ONLY_ITEMS = queue.SimpleQueue if sys.version_info >= (3, 13) else None  # it had a list before
+_LIBRARY_DEPTH = 4
+_TENSOR_OBJECT_BYTES = 400  # the Python object, its TensorImpl and its StorageImpl
+_HOOK_TABLES = ("_backward_hooks", "_post_accumulate_grad_hooks")
+_CLASSES = Space("a class")
+
+_read_hooks = [(name, getter(name)) for name in _HOOK_TABLES]
+_is_leaf, _retains_grad, _grad = getter("is_leaf"), getter("retains_grad"), getter("grad")
+_array_dtype, _array_flat = np.ndarray.dtype.__get__, np.ndarray.flat.__get__
+
+Sighting = tuple[Any, Tally, float]  # an object, where it was met, and how many it stands for
+_Pending = tuple[Any, Layout, Tally, float, int]
+
+
+def key_label(key: object) -> str:
+    return f"[{key[:60]!r}]" if type(key) is str else ANY
+
+
+def attribute_label(name: object) -> str:
+    if type(name) is not str:
+        return ANY
+    if name.isidentifier():
+        return "." + name[:80]
+    return f"[{name}]" if name.isdigit() else key_label(name)
+
+
+class Walker:
+    def __init__(
+        self,
+        places: PathTree,
+        layouts: Layouts,
+        seen: set[int],
+        number: int,
+        thorough: bool = False,
+        allowance: int = MOST_OBJECTS,
+    ) -> None:
+        self._tree, self.layouts, self._number = places, layouts, number
+        self.seen = seen
+        self._through_hubs = thorough
+        self._scale = 50 if thorough else 1
+        self._allowance = allowance * (10 if thorough else 1)
+        self._now: deque[_Pending] = deque()
+        self._later: deque[_Pending] = deque()
+        self._classes: dict[int, type] = {}
+        self.tallies: dict[PathNode, Tally] = {}
+        self.owners: dict[PathNode, object] = {}  # the code or namespace that a root belongs to
+        self.buffers: list[Sighting] = []  # tensors, storages and ndarrays, at every sighting
+        self.modules: list[Sighting] = []
+        self.optimizers: list[Sighting] = []
+        self.loaders: list[Sighting] = []
+        self.cut_short = False
+        layouts.drop_dead()
+
+    def walk(self, groups: Iterable[Variables]) -> None:
+        libraries = []
+        for group in groups:
+            if group.space.library:
+                libraries.append(group)
+            else:
+                self._enter(group)
+        self._drain(self._later)
+        while self._classes:
+            classes, self._classes = list(self._classes.values()), {}
+            names = [self.layouts.of(cls).name.rpartition(".")[2] for cls in classes]
+            self._enter(Variables(_CLASSES, list(zip(names, classes, strict=True))))
+            self._drain(self._later)
+        self._through_hubs = True
+        for group in libraries:
+            self._enter(group)
+            self._drain(self._later)
+
+    def _enter(self, group: Variables) -> None:
+        for name, value in group.items:
+            layout = self.layouts.of(type(value))
+            if self._is_dull(value, layout) or (
+                layout.form is Form.ATOM and layout.size(value) < 1024
+            ):
+                continue
+            place = self._tree.root(group.space, name, layout.name)
+            self.owners[place] = group.owner
+            tally = self.tallies.get(place) or self.tallies.setdefault(place, Tally(place, False))
+            self._arrive(value, layout, tally, 1.0, 0, False)
+        self._drain(self._now)
+
+    def _is_dull(self, obj: Any, layout: Layout) -> bool:
+        form = layout.form
+        if layout.hub and not self._through_hubs:
+            return True
+        return form is Form.SKIP or (form is Form.CLASS and not self.layouts.of(obj).users)
+
+    def _drain(self, queue: deque[_Pending]) -> None:
+        now = self._now
+        while now or queue:
+            obj, layout, tally, weight, hops = (now or queue).popleft()
+            if id(obj) in self.seen:
+                continue
+            if self._allowance <= 0:
+                tally.cut = self.cut_short = True
+                continue
+            self.seen.add(id(obj))
+            try:
+                self._expand(obj, layout, tally, weight, hops)
+            except (RuntimeError, ReferenceError) as error:  # another thread is changing it
+                if from_signal_handler(error):
+                    raise
+                tally.cut = True
+
+    def _meet(
+        self, obj: Any, parent: Tally, label: str, weight: float, hops: int, wait: bool = False
+    ) -> None:
+        self._allowance -= 1
+        layout = self.layouts.get(id(type(obj))) or self.layouts.of(type(obj))
+        form = layout.form
+        if form is Form.ATOM:
+            parent.met += 1
+            if id(obj) not in self.seen:
+                self.seen.add(id(obj))
+                parent.object_bytes += weight * (layout.size(obj) + 15 & ~15)
+            return
+        buffer = form is Form.TENSOR or form is Form.ARRAY
+        if not buffer and (id(obj) in self.seen or self._is_dull(obj, layout)):
+            return
+        above = parent.place
+        place = above.children.get(label)
+        if place is None:
+            hooks = form is Form.MAPPING and "_hooks" in label and label.startswith("._")
+            foldable = not buffer and form is not Form.MODULE and label != ANY
+            role = "hooks" if hooks else layout.role
+            place = self._tree.child(above, label, layout.name, role, foldable)
+        tally = self.tallies.get(place)
+        if tally is None:
+            under_growth = parent.under_growth or above.growing(self._number)
+            tally = self.tallies[place] = Tally(place, under_growth)
+        if weight > 1:
+            tally.sampled = True
+        self._arrive(obj, layout, tally, weight, hops, wait)
+
+    def _arrive(
+        self, obj: Any, layout: Layout, tally: Tally, weight: float, hops: int, wait: bool
+    ) -> None:
+        form = layout.form
+        if len(tally.objects) < _KEPT_FOR_PROBES:
+            tally.objects.append(obj)
+        if form is Form.TENSOR or form is Form.ARRAY or form is Form.STORAGE:
+            self.buffers.append((obj, tally, weight))
+        if form is Form.INSTANCE or form is Form.NATIVE or form is Form.FUNCTION:
+            hops = 0 if layout.users else hops + 1
+        wait = wait or hops == _LIBRARY_DEPTH or layout.role == "exception"
+        wait = wait or type(obj) is types.FrameType
+        wait = wait or type(obj) is types.MethodType or type(obj) is types.BuiltinMethodType
+        (self._later if wait else self._now).append((obj, layout, tally, weight, hops))
+
+    def _expand(self, obj: Any, layout: Layout, tally: Tally, weight: float, hops: int) -> None:
+        tally.count += weight
+        tally.met += 1
+        form = layout.form
+        if form is Form.TENSOR:
+            self._tensor(obj, layout, tally, weight, hops)
+            return
+        if form is Form.ARRAY:
+            tally.object_bytes += weight * 144
+            if _array_dtype(obj) == np.object_:
+                self._items(_array_flat(obj), tally, weight, hops)
+            return
+        if form is Form.CLASS:
+            self._named(class_variables(obj), tally, weight, hops)
+            self._classes.update((id(b), b) for b in type.mro(obj)[1:] if id(b) not in self.seen)
+            return
+        tally.object_bytes += weight * (layout.size(obj) + layout.header + 15 & ~15)
+        if layout.users and id(type(obj)) not in self.seen:
+            self._classes[id(type(obj))] = type(obj)
+        if form is Form.SEQUENCE:
+            self._sequence(obj, layout, tally, weight, hops)
+        elif form is Form.TUPLE:
+            self._tuple(obj, layout, tally, weight, hops)
+        elif form is Form.MAPPING:
+            self._mapping(obj, tally, weight, hops, key_label, _MOST_NAMES)
+        elif form is Form.FUNCTION:
+            self._named(function_parts(obj), tally, weight, hops)
+        elif form is Form.CACHE:
+            entries, count, bound = cache_parts(obj)
+            self._items(entries, tally, weight, hops, bound, count)
+        elif form is Form.MODULE:
+            self.modules.append((obj, tally, weight))
+        elif issubclass(type(obj), torch.optim.Optimizer):
+            self.optimizers.append((obj, tally, weight))
+        elif issubclass(type(obj), _BaseDataLoaderIter) or _is_loader(type(obj)):
+            self.loaders.append((obj, tally, weight))
+        if form is not Form.ATOM and form is not Form.STORAGE:
+            self._attributes(obj, layout, tally, weight, hops)
+
+    def _attributes(self, obj: Any, layout: Layout, tally: Tally, weight: float, hops: int) -> None:
+        named = read_slots(obj, layout) if layout.slots and layout.form is not Form.FUNCTION else []
+        self._named(named, tally, weight, hops)
+        namespace = layout.namespace(obj) if layout.namespace else None
+        if namespace is not None and issubclass(type(namespace), dict) and dict.__len__(namespace):
+            self.seen.add(id(namespace))
+            tally.object_bytes += weight * (dict.__sizeof__(namespace) + 16)
+            if layout.form is Form.MODULE:
+                self._module(namespace, tally, weight, hops)
+            elif layout.form is Form.INSTANCE or layout.form is Form.NATIVE:
+                self._mapping(namespace, tally, weight, hops, attribute_label, _MOST_ATTRIBUTES)
+            else:
+                self._named(list(dict.items(namespace)), tally, weight, hops)
+        if layout.form is Form.NATIVE:
+            tally.opaque |= layout.opaque
+            known = {id(value) for _, value in named} | {id(type(obj)), id(namespace)}
+            if issubclass(type(namespace), dict):
+                known.update(map(id, dict.values(namespace)))  # type: ignore[arg-type]
+            parts = [part for part in gc.get_referents(obj) if id(part) not in known]
+            self._nameless(obj, parts, layout, tally, weight, hops)
+
+    def _nameless(
+        self, obj: Any, parts: list[Any], layout: Layout, tally: Tally, weight: float, hops: int
+    ) -> None:
+        """A few parts are passed through silently. Many are items, in blocks that may chain."""
+        few = len(parts) <= _MOST_PARTS and type(obj) is not _ONLY_ITEMS
+        if few or layout.role or any(type(obj) is t for t in _FRAMES):
+            for part in parts:
+                self._meet(part, tally, "", weight, hops)
+            return
+        for block in (part for part in parts if type(part) is type(obj)):
+            self._arrive(block, layout, tally, weight, 0, False)
+        self._items([part for part in parts if type(part) is not type(obj)], tally, weight, hops)
+
+    def _module(self, namespace: Any, tally: Tally, weight: float, hops: int) -> None:
+        self._measure(tally, dict.__len__(namespace), weight)
+        for name, value in list(dict.items(namespace)):
+            if not issubclass(type(value), dict):
+                if type(value) is not bool and value is not None:
+                    self._meet(value, tally, attribute_label(name), weight, hops)
+            elif not dict.__len__(value):
+                continue
+            elif name in MODULE_PARTS:
+                self._mapping(value, tally, weight, hops, attribute_label, _MOST_ATTRIBUTES)
+            else:
+                self._meet(value, tally, attribute_label(name), weight, hops)
+
+    def _tensor(self, tensor: Any, layout: Layout, tally: Tally, weight: float, hops: int) -> None:
+        tally.object_bytes += weight * _TENSOR_OBJECT_BYTES
+        if (_is_leaf(tensor) or _retains_grad(tensor)) and (grad := _grad(tensor)) is not None:
+            self._meet(grad, tally, ".grad", weight, hops)
+        for name, read in _read_hooks:
+            if (hooks := read(tensor)) is not None:
+                self._meet(hooks, tally, "." + name, weight, hops)
+        # Asking a plain tensor for its __dict__ would make it one.
+        if type(tensor) is not torch.Tensor or dict in map(type, gc.get_referents(tensor)):
+            self._attributes(tensor, layout, tally, weight, hops)
+
+    def _named(self, named: Named, tally: Tally, weight: float, hops: int) -> None:
+        for name, value in named:
+            if value is not None:
+                self._meet(value, tally, attribute_label(name), weight, hops)
+
+    def _sequence(self, obj: Any, layout: Layout, tally: Tally, weight: float, hops: int) -> None:
+        base = layout.base
+        items = obj if type(obj) is list else list(base.__iter__(obj))
+        bound = base.maxlen.__get__(obj) if base is deque else None
+        self._items(items, tally, weight, hops, bound)
+
+    def _tuple(self, obj: Any, layout: Layout, tally: Tally, weight: float, hops: int) -> None:
+        items = obj if type(obj) is tuple else tuple(tuple.__iter__(obj))
+        if len(layout.fields) == len(items):
+            self._named(list(zip(layout.fields, items, strict=True)), tally, weight, hops)
+        elif len(items) > _MOST_POSITIONS or tally.place.folded:
+            self._items(items, tally, weight, hops)
+        else:
+            tally.keyed = True
+            self._measure(tally, len(items), weight)
+            for position, item in enumerate(items):
+                self._meet(item, tally, f"[{position}]", weight, hops)
+
+    def _mapping(
+        self, obj: Any, tally: Tally, weight: float, hops: int, label: Any, most_names: int
+    ) -> None:
+        place, count = tally.place, dict.__len__(obj)
+        if count > most_names or len(place.children) > 2 * most_names:
+            place.folded = True
+        tally.keyed |= label is key_label
+        wait = place.growing(self._number)
+        self._measure(tally, count, weight)
+        keys, values = list(dict.keys(obj)), list(dict.values(obj))
+        for run, share in self._sample(tally, min(len(keys), len(values)), weight):
+            for key, value in zip(keys[run], values[run], strict=True):
+                self._meet(value, tally, ANY if place.folded else label(key), share, hops, wait)
+                if label is key_label:
+                    self._meet(key, tally, ".keys()" + ANY, share, hops, True)
+
+    def _items(
+        self,
+        items: Sequence[object] | Any,
+        tally: Tally,
+        weight: float,
+        hops: int,
+        bound: int | None = None,
+        count: int | None = None,
+    ) -> None:
+        self._measure(tally, len(items) if count is None else count, weight)
+        if bound is not None:
+            tally.bound = (tally.bound or 0) + weight * bound
+        wait = tally.place.growing(self._number)
+        for run, share in self._sample(tally, len(items), weight):
+            for item in items[run]:
+                self._meet(item, tally, ANY, share, hops, wait)
+
+    @staticmethod
+    def _measure(tally: Tally, count: int, weight: float) -> None:
+        tally.items = (tally.items or 0) + weight * count
+        if count > tally.longest:
+            tally.longest = count
+
+    def _sample(self, tally: Tally, count: int, weight: float) -> list[Stretch]:
+        growing = tally.place.growing(self._number)
+        return sample(tally, count, weight, growing, self._scale)
+
+
+_is_loader = type.__subclasscheck__.__get__(DataLoader)
