@@ -1,4 +1,4 @@
-"""What becomes of scopes that are still open when the process exits or forks."""
+"""What becomes of scopes that are still open when the process exits, is terminated or forks."""
 
 from __future__ import annotations
 
@@ -7,7 +7,12 @@ import contextlib
 import functools
 import os
 import sys
+import threading
+import time
+from collections.abc import Iterator
 from typing import Protocol
+
+from leakscope import _termination
 
 
 class _Open(Protocol):
@@ -16,6 +21,46 @@ class _Open(Protocol):
 
 
 open_scopes: list[_Open] = []
+_closing: list[int] = []  # the threads that are writing a scope's reports
+_terminating = False
+_LONGEST_WAIT_SECONDS = 10
+
+
+def opened(scope: _Open) -> None:
+    open_scopes.append(scope)
+    _close_with(os.getpid())
+    _termination.intercept(_on_sigterm)
+
+
+@contextlib.contextmanager
+def closing(scope: _Open) -> Iterator[None]:
+    """A SIGTERM waits for the reports that are being written."""
+    _closing.append(thread := threading.get_ident())
+    try:
+        if scope in open_scopes:
+            open_scopes.remove(scope)
+        yield
+    finally:
+        _closing.remove(thread)
+        if _terminating and thread == threading.main_thread().ident:
+            _on_sigterm()
+        elif not open_scopes and not _closing:
+            _termination.release()
+
+
+def _on_sigterm() -> None:
+    global _terminating
+    _terminating = True
+    if threading.get_ident() in _closing:
+        return
+    try:
+        for scope in open_scopes[::-1]:
+            scope._finish(KeyboardInterrupt())  # like Ctrl-C, it cuts into a step and is no failure
+        deadline = time.monotonic() + _LONGEST_WAIT_SECONDS
+        while _closing and time.monotonic() < deadline:
+            time.sleep(0.01)
+    finally:
+        _termination.terminate()
 
 
 def _close_all() -> None:
@@ -30,7 +75,7 @@ def _close_all() -> None:
 
 
 @functools.cache
-def close_with(pid: int) -> None:
+def _close_with(pid: int) -> None:
     """Once in each process. The children of `multiprocessing` skip `atexit`."""
     atexit.register(_close_all)
     if (multiprocessing := sys.modules.get("multiprocessing.util")) is not None:
@@ -38,6 +83,7 @@ def close_with(pid: int) -> None:
 
 
 def _forget_in_child() -> None:
+    _closing[:] = [thread for thread in _closing if thread == threading.get_ident()]
     while open_scopes:
         open_scopes.pop()._abandon()
 

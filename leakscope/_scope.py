@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import sys
 import threading
 import weakref
@@ -18,7 +17,7 @@ from leakscope._analysis.diagnose import diagnose
 from leakscope._capture.base.faults import from_signal_handler
 from leakscope._delivery import print_summary, save_or_warn
 from leakscope._errors import LeakscopeError, warn
-from leakscope._exits import close_with, open_scopes
+from leakscope._exits import closing, open_scopes, opened
 from leakscope._header import describe_run
 from leakscope._model.records import End, Header, Mark, Notice
 from leakscope._model.run import Run
@@ -168,21 +167,20 @@ class Scope:
         with self._opening:
             if self in open_scopes or self._closed or self._disabled:
                 return
-            open_scopes.append(self)  # first, for another thread may fork while we hold the lock
             try:
-                close_with(os.getpid())
+                opened(self)  # first, for another thread may fork while we hold the lock
                 from leakscope._capture.recorder import Recorder
 
                 self._recorder = Recorder(self._options, self._open_journal(), detect)
             except Exception as error:
-                self._give_up(error)
+                with closing(self):
+                    self._give_up(error)
                 return
             self._recorder.stop_after = self._stop_after
             if not self._options.quiet:
                 self._recorder.on_growth = self._announce
 
     def _give_up(self, error: Exception) -> None:
-        open_scopes.remove(self)
         if from_signal_handler(error):
             raise error
         if isinstance(error, LeakscopeError) and self._subject is None:
@@ -238,12 +236,14 @@ class Scope:
         return detector.epoch_steps_left() if detector else 0
 
     def _finish(self, error: BaseException | None) -> None:
+        with closing(self):
+            self._end(error)
+
+    def _end(self, error: BaseException | None) -> None:
         with self._opening:
             if self._closed:
                 return
             self._closed = True
-        if self in open_scopes:
-            open_scopes.remove(self)
         if self._disabled:
             return
         with self._barrier("finish the report"):

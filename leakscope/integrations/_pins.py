@@ -5,7 +5,6 @@ The user's variables are walked first, so whatever they reach as well is not bla
 
 from __future__ import annotations
 
-import contextlib
 import gc
 import re
 import sys
@@ -53,7 +52,8 @@ class _Scales:
         self._nodes_left = _MOST_NODES
 
     def weigh(self, variables: list[tuple[str, object]]) -> Counter[str]:
-        from leakscope._capture.base.torch_private import getter, is_tensor_type
+        from leakscope._capture.base.racy_reads import UNREAD, grad_fn
+        from leakscope._capture.base.torch_private import is_tensor_type
         from leakscope._capture.walk.roots import Space, Variables
         from leakscope._capture.walk.storages import Groups
         from leakscope._capture.walk.walker import Walker
@@ -65,8 +65,8 @@ class _Scales:
         for obj, _, weight in walker.buffers:
             self._ledger.charge(obj, own, walker, weight)
             if is_tensor_type(type(obj)) and self._nodes_left > 0:
-                with contextlib.suppress(RuntimeError):  # a view whose base was changed in place
-                    found += self._saved_under(getter("grad_fn")(obj), walker)
+                node = grad_fn(obj)
+                found += self._saved_under(None if node is UNREAD else node, walker)
         sizes: Counter[str] = Counter()
         for groups in found:
             for look, (_, count, _) in groups.items():

@@ -125,6 +125,7 @@ REMOVERS = (
     "Sensors.close",
     "StepDetector.close",
     "_Patch.remove",
+    "StepHook.remove",
     "FollowUp.stop",
     "Tracer.stop",
     "LineEvents.stop",

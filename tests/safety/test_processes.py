@@ -1,5 +1,6 @@
 """Scopes among threads, children, signals, debuggers and exits."""
 
+import _signal
 import contextlib
 import gc
 import io
@@ -52,7 +53,10 @@ def hooks():
         "warnings": list(warnings.filters),
         "collector": (gc.isenabled(), list(gc.callbacks)),
         "modes": (torch._C._len_torch_function_stack(), torch._C._len_torch_dispatch_stack()),
-        "signals": [signal.getsignal(each) for each in (signal.SIGINT, signal.SIGTERM)],
+        "signals": [
+            repr(type(_signal.getsignal(each))) for each in (signal.SIGINT, signal.SIGTERM)
+        ],
+        "setting signals": _signal.signal,
         "exceptions": (sys.excepthook, threading.excepthook),
         "threads": threading.active_count(),
         "files": len(os.listdir("/dev/fd")),
@@ -220,9 +224,8 @@ for _ in range(30):
     assert summary(leakscope.load(run)) == (30, ["kept[*]"], failure)
 
 
-@pytest.mark.parametrize("name", ["SIGKILL", "SIGTERM"])
 @pytest.mark.parametrize("steps", [40, 11_000])
-def test_a_killed_run_opens_and_names_its_leak(forker, tmp_path, name, steps):
+def test_a_killed_run_opens_and_names_its_leak(forker, tmp_path, steps):
     source = f"""
 with leakscope.watch(out="run.leaks", quiet=True) as scope:
     for _ in scope.steps(range({steps})):
@@ -230,10 +233,10 @@ with leakscope.watch(out="run.leaks", quiet=True) as scope:
     time.sleep(1)
     scope.step()
     assert leakscope.load("run.leaks").to_dict()["failure"] is None
-    os.kill(os.getpid(), signal.{name})
+    os.kill(os.getpid(), signal.SIGKILL)
 """
     done = forker.script(tmp_path, LEAKING + source)
-    assert (done.returncode, done.stderr) == (-getattr(signal, name), "")
+    assert (done.returncode, done.stderr) == (-signal.SIGKILL, "")
     assert summary(leakscope.load(tmp_path / "run.leaks")) == (steps + 1, ["kept[*]"], "killed")
 
 

@@ -17,7 +17,8 @@ from typing import Any
 
 import numpy as np
 
-from leakscope._capture.base.torch_private import getter, is_tensor_type, saved_values
+from leakscope._capture.base.racy_reads import grad_fn, is_leaf, saved_values, shape
+from leakscope._capture.base.torch_private import is_tensor_type
 from leakscope._capture.search.heap_scan import Heap
 from leakscope._capture.source.assignments import storings_into
 from leakscope._capture.source.syntax import Sources
@@ -33,7 +34,6 @@ _PLUMBING = (list, dict, tuple, set, types.CellType, types.MethodType, np.ndarra
 _MOST_HEADS = 50
 _MOST_GROUPS = 8
 _MOST_CHECKED = 300
-_grad_fn, _is_leaf, _shape = getter("grad_fn"), getter("is_leaf"), getter("shape")
 Edges = dict[int, list[int]]
 
 
@@ -192,19 +192,19 @@ class Unreachable:
     def _held_in_cpp(self) -> list[Orphans]:
         """A tensor that its own node has saved, as by a careless pack hook, is never freed."""
         by_holder: defaultdict[str | None, Groups] = defaultdict(dict)
-        holders: dict[tuple[int, ...], str] = {}
+        holders: dict[tuple[int, ...] | None, str] = {}
         checked = 0
         for tensor in map(self._objects.__getitem__, self._held):
             if not is_tensor_type(type(tensor)):
                 continue
             holder = None
-            if not _is_leaf(tensor) and not getter("is_nested")(tensor):
+            if not is_leaf(tensor):
                 if (checked := checked + 1) <= _MOST_CHECKED:
-                    node = _grad_fn(tensor)
+                    node = grad_fn(tensor)
                     if any(value is tensor for value in saved_values(node)):
                         name = f"<cycle> {type(node).__name__}.saved_tensors"
-                        holders[tuple(_shape(tensor))] = name
-                holder = holders.get(tuple(_shape(tensor)))
+                        holders[shape(tensor)] = name
+                holder = holders.get(shape(tensor))
             self._heap.ledger.charge(tensor, by_holder[holder], None, 1.0)
         found = []
         for holder, groups in by_holder.items():

@@ -14,9 +14,9 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.data import BatchSampler
 
+from leakscope._capture.base.step_hooks import StepHook
 from leakscope._capture.base.torch_private import sequence_nr, set_eval_frame, uncompiled
 from leakscope._capture.base.usercode import UserCode
 from leakscope._capture.base.warning_filter import WarningFilter
@@ -123,9 +123,7 @@ class StepDetector:
     def _add_hooks(self) -> None:
         loader_patch.add(self)
         self._bell.rope = _Rope(self._shielded(self._count_optimizer), self._bell)
-        self._optimizer_hook = register_optimizer_step_post_hook(
-            self._shielded(self._after_optimizer, self._bell)
-        )
+        self._optimizer_hook = StepHook(self._shielded(self._after_optimizer, self._bell))
         self._forward_hook = torch.nn.modules.module.register_module_forward_pre_hook(
             self._shielded(self._before_forward)
         )
@@ -171,9 +169,9 @@ class StepDetector:
         self._drop_forward_hook()
 
     def _drop_forward_hook(self) -> None:
-        if self._forward_hook is not None:
-            self._forward_hook.remove()
-            self._forward_hook = None
+        hook, self._forward_hook = self._forward_hook, None  # two threads may get here at once
+        if hook is not None:
+            hook.remove()
             _HOOK_WARNING.end()
 
     def _after_optimizer(self, optimizer: object) -> None:

@@ -7,13 +7,14 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from leakscope._capture.base.torch_private import getter, is_tensor_type
+from leakscope._capture.base.racy_reads import UNREAD, grad
+from leakscope._capture.base.torch_private import getter, is_tensor_type, undisturbed
 from leakscope._capture.walk.path_tree import PathNode, Tally
 from leakscope._capture.walk.references import Form, Layouts, length
 
 _MOST_TARGETS = 16
 _MOST_KEYS = 512
-_grad, _version = getter("grad"), getter("_version")
+_version = getter("_version")
 
 
 @dataclass(slots=True)
@@ -54,12 +55,26 @@ def probes_for(
                     yield Probe(suspect, edge, target, read, container)
 
 
+def _grad_reader(digest: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """While another thread keeps it from being read, the gradient is taken to be unchanged."""
+    last = digest(None)
+
+    def read(tensor: Any) -> Any:
+        nonlocal last
+        with undisturbed():
+            if (found := grad(tensor)) is not UNREAD:
+                last = digest(found)
+        return last
+
+    return read
+
+
 def _readers(
     parent: Any, wanted: set[int], label: str, layouts: Layouts, digest: Callable[[Any], Any]
 ) -> Iterator[tuple[Any, Callable[[Any], Any]]]:
     layout = layouts.of(type(parent))
     if layout.form is Form.TENSOR and label == ".grad":
-        yield parent, lambda tensor: digest(_grad(tensor))
+        yield parent, _grad_reader(digest)
     if layout.form is Form.FUNCTION:
         for cell in parent.__closure__ or ():
             if wanted.intersection(map(id, gc.get_referents(cell))):

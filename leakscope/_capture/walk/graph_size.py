@@ -21,7 +21,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from leakscope._capture.base.torch_private import getter
+from leakscope._capture.base.racy_reads import UNREAD, grad_fn
 from leakscope._capture.base.usercode import UserCode
 from leakscope._capture.walk.graph_walk import Descent, Layer, NodeWalker
 from leakscope._capture.walk.node_ages import NodeAges
@@ -38,7 +38,6 @@ _MOST_ENTRIES, _MOST_SINGLES = 48, 64
 _MOST_SAVED_SHAPES = 6
 _MOST_MAKERS = 2000
 _KEY = "leakscope"
-_grad_fn = getter("grad_fn")
 
 Entries = list[tuple[Any, float]]  # tensors that have a graph, oldest first, with their weights
 
@@ -55,11 +54,8 @@ def _mark(node: Any) -> weakref.ref[_Mark]:
     return weakref.ref(node.metadata.setdefault(_KEY, _Mark()))
 
 
-def _top(tensor: Any) -> Any:
-    try:
-        return _grad_fn(tensor)
-    except RuntimeError:  # a view whose base was changed in place
-        return None
+class _Unread(Exception):
+    """Another thread may be detaching the tensor."""
 
 
 def _stack_bytes() -> int:
@@ -124,6 +120,7 @@ class GraphMeter:
         self._makers: dict[tuple[int, object], Location] = {}
         self._left = 0
         self._step = 0
+        self.unread = False  # another thread has kept some graph from being read in full
 
     def begin(self, step: int) -> None:
         self._step = step
@@ -143,13 +140,18 @@ class GraphMeter:
     def measure(self, walker: NodeWalker, tally: Tally, entries: Entries) -> None:
         place = tally.place
         count = sum(weight for _, weight in entries)
-        if self.resting:
-            tally.graph = self._carry_forward(place, count)
-        elif tally.under_growth or len(entries) > _MOST_SINGLES or tally.sampled:
-            tally.graph = self._of_container(walker, tally, entries, count)
-            place.per_entry, place.entries = tally.graph, count
-        else:
-            tally.graph = self._of_singles(walker, tally, entries)
+        try:
+            if self.resting:
+                tally.graph = self._carry_forward(place, count)
+            elif tally.under_growth or len(entries) > _MOST_SINGLES or tally.sampled:
+                tally.graph = self._of_container(walker, tally, entries, count)
+                place.per_entry, place.entries = tally.graph, count
+            else:
+                tally.graph = self._of_singles(walker, tally, entries)
+        except _Unread:
+            self.unread = True
+            known = self._carry_forward(place, count) or Graph(round(count), 0)
+            tally.graph = replace(known, opaque=True, estimated=True)
 
     def _carry_forward(self, place: PathNode, count: float) -> Graph | None:
         chain = place.chain
@@ -159,8 +161,10 @@ class GraphMeter:
         return place.per_entry and _scaled(place.per_entry, count / place.entries)
 
     def _descend(self, walker: NodeWalker, tally: Tally, tensor: Any, nodes: int) -> Descent | None:
-        if self.resting or (top := _top(tensor)) is None:
+        if self.resting or (top := grad_fn(tensor)) is None:
             return None
+        if top is UNREAD:
+            raise _Unread
         place = tally.place
         charged = _KEY in top.metadata if place.chain or place.per_entry else False
         found = walker.descend(top, tally, nodes, self._left // 2)
@@ -248,7 +252,7 @@ class GraphMeter:
             replace(group, made_at=self._makers.get((place.id, (group.saved_by, group.shape))))
             for group in summarise(total.saved, _MOST_SAVED_SHAPES)
         )
-        return Graph(
+        graph = Graph(
             nodes=round(total.nodes),
             host_bytes=round(total.host_bytes),
             saved=saved,
@@ -257,6 +261,14 @@ class GraphMeter:
             opaque=any(found.opaque for found in descents),
             estimated=estimated,
         )
+        if not any(found.unread for found in descents):
+            place.read_in_full = graph
+            return graph
+        # Its nodes are taken to save what they did, or a busy moment would look like a release.
+        self.unread, known = True, place.read_in_full
+        if known is not None and known.nodes:
+            graph = replace(graph, saved=_scaled(known, graph.nodes / known.nodes).saved)
+        return replace(graph, estimated=True)
 
     def _learn_maker(self, place: PathNode, what: object, number: int) -> None:
         if (place.id, what) in self._makers or len(self._makers) >= _MOST_MAKERS:

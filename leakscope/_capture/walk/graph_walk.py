@@ -12,13 +12,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from leakscope._capture.base.torch_private import (
-    HIDDEN,
-    NO_SEQUENCE_NR,
-    getter,
-    is_tensor_type,
-    saved_values,
-)
+from leakscope._capture.base.racy_reads import HIDDEN, UNREAD, grad, saved_values
+from leakscope._capture.base.torch_private import NO_SEQUENCE_NR, is_tensor_type
 from leakscope._capture.walk.node_ages import NodeAges
 from leakscope._capture.walk.storages import Groups, Ledger, Look
 
@@ -30,7 +25,6 @@ _MOST_ATTACHED = 400
 _SILENT_NODES = ("CopySlices", "CppFunction")
 _BARRIERS = (type, types.ModuleType, types.CodeType)
 _FunctionBase: Any = torch._C._FunctionBase
-_is_leaf, _grad = getter("is_leaf"), getter("grad")
 
 
 @dataclass
@@ -50,6 +44,7 @@ class Descent:
     starved: bool = False  # it had to stop before it had seen enough
     dated: bool = True  # False if another thread, which numbers on its own, made some nodes
     opaque: bool = False
+    unread: bool = False  # what its nodes save, because of another thread
     link: Any = None  # the newest node that is older than the top's step
     last: Any = None  # the last node looked at, which outlives those above it
     oldest_step: int = 0
@@ -102,7 +97,7 @@ class NodeWalker:
                     continue
                 self._claim(child, payer)
                 if (child_number := child._sequence_nr()) == NO_SEQUENCE_NR:
-                    self._read_leaf(child, found.layers[step], payer)
+                    self._read_leaf(child, found, found.layers[step], payer)
                     continue
                 found.dated &= child_number < number
                 depths[id(child)] = depth + 1
@@ -120,7 +115,7 @@ class NodeWalker:
         layer.nodes += 1
         layer.host_bytes += NODE_BYTES
         name = type(node).__name__
-        values = saved_values(node)
+        values = [UNREAD] if found.unread else saved_values(node)
         if issubclass(type(node), _FunctionBase):  # a custom Function's node is its ctx
             values += [part for part in gc.get_referents(node) if type(part) is dict]
         elif name in _SILENT_NODES:
@@ -132,18 +127,22 @@ class NodeWalker:
                 self._ledger.charge(value, layer.saved, payer, 1.0, name)
             elif value is HIDDEN:
                 found.opaque = True
+            elif value is UNREAD:
+                found.opaque = found.unread = True
             else:
                 self._read_attached(value, name, layer, payer)
         if len(layer.saved) > looks:
             for look in list(layer.saved)[looks:]:
                 found.makers.setdefault(look, number)
 
-    def _read_leaf(self, node: Any, layer: Layer, payer: object) -> None:
+    def _read_leaf(self, node: Any, found: Descent, layer: Layer, payer: object) -> None:
         """An input that requires grad stays alive, with its gradient, as long as the graph."""
         leaf = getattr(node, "variable", None)
         if leaf is not None and not issubclass(type(leaf), torch.nn.Parameter):
-            for tensor in (leaf, _grad(leaf) if _is_leaf(leaf) else None):
-                if tensor is not None:
+            for tensor in (leaf, grad(leaf)):
+                if tensor is UNREAD:
+                    found.opaque = found.unread = True
+                elif tensor is not None:
                     self._ledger.charge(tensor, layer.saved, payer, 1.0, "AccumulateGrad")
 
     def _read_attached(self, start: object, name: str, layer: Layer, payer: object) -> None:

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 import torch
 from msgspec.structs import replace
 
+from leakscope._capture.base.racy_reads import grad, is_leaf
 from leakscope._capture.base.sensor import Recording, Sensor, Survey
 from leakscope._capture.base.time_budget import TimeBudget
 from leakscope._capture.base.torch_private import getter, is_tensor_type
@@ -37,7 +38,7 @@ _REST = "(the rest)"
 _is_module = type.__subclasscheck__.__get__(torch.nn.Module)
 _module_fields = vars(torch.nn.Module)["__dict__"].__get__
 _optimizer_fields = vars(torch.optim.Optimizer)["__dict__"].__get__
-_grad, _is_leaf, _requires_grad = map(getter, ("grad", "is_leaf", "requires_grad"))
+_requires_grad = getter("requires_grad")
 
 
 class _Entry(NamedTuple):
@@ -89,8 +90,7 @@ class _Stocktake:
         self._parameters[id(parameter)] = (module, name)
         role = "parameters" if _requires_grad(parameter) else "frozen parameters"
         self.add(parameter, role, module, name)
-        if _is_leaf(parameter):  # asking any other tensor for its gradient warns
-            self.add(_grad(parameter), "gradients", module, f"{name}.grad")
+        self.add(grad(parameter), "gradients", module, f"{name}.grad")
 
     def add_module(self, path: str, root: torch.nn.Module) -> None:
         pending: list[tuple[tuple[str, ...], str, Any]] = [((path,), path, root)]
@@ -132,7 +132,7 @@ class _Stocktake:
                 self.add_parameter(tensor, (), path)
                 continue
             near = counts[path] <= _LARGEST_BATCH and _VARIABLE_OR_ITEM.fullmatch(path)
-            self.add(tensor, "inputs" if near and _is_leaf(tensor) else "other", (), path)
+            self.add(tensor, "inputs" if near and is_leaf(tensor) else "other", (), path)
 
 
 def _labels(entries: list[_Entry]) -> dict[tuple[str, ...], str]:

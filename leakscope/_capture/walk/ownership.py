@@ -9,16 +9,15 @@ from __future__ import annotations
 
 from collections import defaultdict
 
+from leakscope._capture.base.racy_reads import is_leaf
 from leakscope._capture.base.sensor import Recording
-from leakscope._capture.base.torch_private import getter, is_tensor_type
+from leakscope._capture.base.torch_private import is_tensor_type
 from leakscope._capture.walk.graph_size import Entries, GraphMeter
 from leakscope._capture.walk.graph_walk import NodeWalker
 from leakscope._capture.walk.path_tree import Tally
-from leakscope._capture.walk.storages import Ledger
+from leakscope._capture.walk.storages import BUSY, Ledger
 from leakscope._capture.walk.walker import Sighting, Walker
 from leakscope._model.records import ANY
-
-_is_leaf = getter("is_leaf")
 
 
 def charge(walker: Walker, meter: GraphMeter, recording: Recording) -> None:
@@ -31,7 +30,7 @@ def charge(walker: Walker, meter: GraphMeter, recording: Recording) -> None:
         obj, tally, weight = sighting
         passing = _is_variable(tally) and not tally.place.own_rises
         (entries if tally.under_growth else variables if passing else steady).append(sighting)
-        if is_tensor_type(type(obj)) and not _is_leaf(obj):
+        if is_tensor_type(type(obj)) and not is_leaf(obj):
             graphs[tally].append((obj, weight))
     steady.sort(key=lambda sighting: sighting[2] > 1)
     entries.sort(key=lambda sighting: sighting[1].place.id)
@@ -39,6 +38,7 @@ def charge(walker: Walker, meter: GraphMeter, recording: Recording) -> None:
     def pay(sightings: list[Sighting]) -> None:
         for obj, tally, weight in sightings:
             payer = ledger.charge(obj, tally.groups, tally, weight)
+            tally.opaque |= payer is BUSY
             if isinstance(payer, Tally) and payer is not tally and payer.under_growth:
                 tally.shares_with = payer.place.id if tally.under_growth else None
 
@@ -58,7 +58,13 @@ def charge(walker: Walker, meter: GraphMeter, recording: Recording) -> None:
             "An autograd graph grew too deep to keep looking at safely, so from then on the "
             "sizes of graphs are extrapolated.",
         )
-    for kind in sorted(ledger.skipped):
+    if walker.unread_grads or meter.unread or BUSY in ledger.skipped:
+        recording.notice(
+            "other-threads",
+            "Other threads were at work during some snapshots, so gradients and what graphs save "
+            "were not read then. Growth in them is sized by the counters.",
+        )
+    for kind in sorted(ledger.skipped - {BUSY}):
         text = f"Tensors of the kind '{kind}' show no storage, so their bytes are not counted."
         recording.notice("not-counted", text)
 

@@ -52,6 +52,7 @@ class PathNode:
     grew_at: int = -_GROWING_FOR  # the number of a snapshot
     cost: float = 4.0  # objects met for each item looked at
     chain: Chain | None = None
+    read_in_full: Graph | None = None  # the last time that no other thread was at work
     per_entry: Graph | None = None
     entries: float = 1.0  # how many `per_entry` stands for
 

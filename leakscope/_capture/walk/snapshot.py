@@ -59,7 +59,11 @@ class Snapshotter:
         _bound_optimizer_states(walker)
         found = Walked(walker, {}, defaultdict(int))
         for place, tally in walker.tallies.items():
-            holding = found.holdings[place.id] = _holding(tally)
+            found.holdings[place.id] = _holding(tally)
+        for place in walker.unread_grads:  # they are taken to be as they were
+            if (grads := place.children.get(".grad")) and grads.id in self._recorded:
+                found.holdings[grads.id] = self._recorded[grads.id]
+        for holding in found.holdings.values():
             found.walked_bytes["cpu"] += holding.object_bytes * 3 // 2
             graph = holding.graph
             found.walked_bytes["cpu"] += 3 * graph.host_bytes if graph else 0

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from leakscope._capture.base import racy_reads
 from leakscope._capture.base.faults import from_signal_handler
 from leakscope._capture.base.torch_private import TensorBase, getter, is_tensor_type, storage_users
 from leakscope._model.records import Tensors
@@ -15,9 +16,8 @@ from leakscope._model.records import Tensors
 _C: Any = torch._C
 _Storage: Any = _C.StorageBase
 _Array: Any = np.ndarray
-_dtype, _shape, _layout = getter("dtype"), getter("shape"), getter("layout")
+_dtype, _layout = getter("dtype"), getter("layout")
 _is_cow = getattr(_C, "_is_cow_tensor", lambda _: False)
-_is_nested = getter("is_nested")
 _storage_device = _Storage.device.__get__
 _SPARSE_PARTS = {
     torch.sparse_coo: ("_indices", "_values"),
@@ -26,6 +26,7 @@ _SPARSE_PARTS = {
     torch.sparse_csc: ("ccol_indices", "row_indices", "values"),
     torch.sparse_bsc: ("ccol_indices", "row_indices", "values"),
 }
+BUSY = "busy"  # among the skipped kinds: a tensor that another thread may be changing
 _MANY_VIEWS = 8
 _MOST_SHAPES = 4
 _names: dict[object, str] = {}
@@ -74,19 +75,21 @@ def blocks(obj: Any, skipped: set[str]) -> list[Block]:
 def _of_tensor(tensor: Any, skipped: set[str]) -> list[Block]:
     try:
         if not _C._has_storage(tensor):
-            parts = _SPARSE_PARTS[_layout(tensor)]
-            with torch.no_grad():
-                inner = [getattr(TensorBase, part)(tensor) for part in parts]
+            inner = racy_reads.sparse_parts(tensor, _SPARSE_PARTS[_layout(tensor)])
+            if any(part is racy_reads.UNREAD for part in inner):
+                skipped.add(BUSY)
+                return []
             return [block for part in inner for block in _of_tensor(part, skipped)]
         storage = TensorBase.untyped_storage(tensor)
         plain = type(tensor) is torch.Tensor or type(tensor) is torch.nn.Parameter
-        if (
-            not plain and not _is_cow(tensor) and _is_phantom(storage)
-        ) or TensorBase._is_zerotensor(tensor):
+        if not plain and not _is_cow(tensor) and _is_phantom(storage):
             return []  # a wrapper: the walk meets the real tensors in its attributes
         if torch._is_functional_tensor(tensor):
             raise RuntimeError
-        shape = None if _is_nested(tensor) else tuple(_shape(tensor))
+        # `_is_zerotensor` gives up the GIL, which a busy thread then keeps for milliseconds.
+        if not _C._data_address(tensor) and TensorBase._is_zerotensor(tensor):
+            return []
+        shape = racy_reads.shape(tensor)
         used = TensorBase.numel(tensor) * TensorBase.element_size(tensor)
         return _of_storage(storage, _name(_dtype(tensor)), shape, used)
     except (KeyError, RuntimeError, TypeError) as error:
@@ -158,10 +161,13 @@ class Ledger:
     def charge(
         self, obj: Any, groups: Groups, payer: object, weight: float, saved_by: str = ""
     ) -> object:
-        """Add `obj` to `groups`. Returns who had been charged for it before, if anyone."""
+        """Add `obj` to `groups`. Returns who had been charged for it before, if anyone, or BUSY."""
         earlier = None
         self._alive.append(obj)
-        for key, size, used, look, is_storage in blocks(obj, self.skipped):
+        found = blocks(obj, self.skipped)
+        if not found and BUSY in self.skipped:
+            return BUSY
+        for key, size, used, look, is_storage in found:
             earlier = self._payers.get(key)
             charged: float = size
             if weight > 1 and used < size and is_storage and earlier in (None, payer):

@@ -21,6 +21,7 @@ import torch
 from torch.utils.data import DataLoader
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
+from leakscope._capture.base import racy_reads
 from leakscope._capture.base.faults import from_signal_handler
 from leakscope._capture.base.torch_private import getter
 from leakscope._capture.walk.long_containers import Stretch, sample
@@ -51,7 +52,6 @@ _HOOK_TABLES = ("_backward_hooks", "_post_accumulate_grad_hooks")
 _CLASSES = Space("a class")
 
 _read_hooks = [(name, getter(name)) for name in _HOOK_TABLES]
-_is_leaf, _retains_grad, _grad = getter("is_leaf"), getter("retains_grad"), getter("grad")
 _array_dtype, _array_flat = np.ndarray.dtype.__get__, np.ndarray.flat.__get__
 
 Sighting = tuple[Any, Tally, float]  # an object, where it was met, and how many it stands for
@@ -94,6 +94,7 @@ class Walker:
         self.modules: list[Sighting] = []
         self.optimizers: list[Sighting] = []
         self.loaders: list[Sighting] = []
+        self.unread_grads: set[PathNode] = set()  # because of another thread
         self.cut_short = False
         layouts.drop_dead()
 
@@ -284,7 +285,10 @@ class Walker:
 
     def _tensor(self, tensor: Any, layout: Layout, tally: Tally, weight: float, hops: int) -> None:
         tally.object_bytes += weight * _TENSOR_OBJECT_BYTES
-        if (_is_leaf(tensor) or _retains_grad(tensor)) and (grad := _grad(tensor)) is not None:
+        if (grad := racy_reads.grad(tensor)) is racy_reads.UNREAD:
+            self.unread_grads.add(tally.place)
+            tally.opaque |= tally.under_growth
+        elif grad is not None:
             self._meet(grad, tally, ".grad", weight, hops)
         for name, read in _read_hooks:
             if (hooks := read(tensor)) is not None:

@@ -1,0 +1,152 @@
+"""The reads of tensors and autograd nodes that another thread's writes can turn into a crash.
+
+torch writes these fields without the GIL, and nothing else in leakscope may read them:
+
+    what                          the writer                        beside such a thread
+    saved tensors                 backward frees them               not read
+    .grad                         backward, `zero_grad`             not read
+    a sparse tensor's parts       any in-place operation            not read
+    a view's grad_fn and is_leaf  in-place operations, under a      asked of its base
+                                  mutex whose owner wants the GIL
+    grad_fn                       `detach_`                         not read
+    shape, past five dimensions   `resize_` frees the array         not read beside any thread
+
+A node's type, number, edges and metadata never change. A tensor's storage, dtype and counts are
+replaced in one store. Blind spot: `detach_` called under another name, through a variable.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from operator import attrgetter
+from typing import Any
+
+import torch
+
+from leakscope._capture.base.threads import DETACHING, REFUSED, WORK, alone, unless
+from leakscope._capture.base.torch_private import TensorBase
+
+UNREAD = REFUSED  # stands for what was not read, because of another thread
+HIDDEN = object()  # stands for a saved value that cannot be read without running its hook
+_C: Any = torch._C
+_INLINE_DIMENSIONS = 5
+_RAW = "_raw_saved_"
+_SHOWS_PACKED = hasattr(_C._autograd.SavedTensor, "data")
+_packed_and_hook = attrgetter("data", "unpack_hook")
+_grad, _grad_fn = TensorBase.grad.__get__, TensorBase.grad_fn.__get__
+_is_leaf, _base = TensorBase.is_leaf.__get__, TensorBase._base.__get__
+_requires_grad, _retains_grad = TensorBase.requires_grad.__get__, TensorBase.retains_grad.__get__
+_shape, _is_nested = TensorBase.shape.__get__, TensorBase.is_nested.__get__
+_is_view = TensorBase._is_view
+_slots: dict[type, tuple[Callable[[Any], Any], ...]] = {}
+
+
+def is_leaf(tensor: Any) -> bool:
+    if not _is_view(tensor):
+        return bool(_is_leaf(tensor))
+    leaf = unless(WORK, _is_leaf, tensor)
+    if leaf is UNREAD:
+        return not _requires_grad(tensor) or bool(_is_leaf(_base(tensor)))
+    return bool(leaf)
+
+
+def grad_fn(tensor: Any) -> Any:
+    """A node, None or UNREAD."""
+    try:
+        if _is_view(tensor):
+            if (node := unless(WORK, _grad_fn, tensor)) is not UNREAD:
+                return node
+            if not _requires_grad(tensor):
+                return None
+            tensor = _base(tensor)
+        return unless(DETACHING, _grad_fn, tensor)
+    except RuntimeError:  # a view whose base was changed in place
+        return None
+
+
+def grad(tensor: Any) -> Any:
+    """A tensor, None or UNREAD."""
+    if not (is_leaf(tensor) or _retains_grad(tensor)):  # asking any other tensor warns
+        return None
+    found = unless(WORK, _grad, tensor)
+    return None if found is UNREAD and not _requires_grad(tensor) else found
+
+
+def shape(tensor: Any) -> tuple[int, ...] | None:
+    if _is_nested(tensor) or (TensorBase.dim(tensor) > _INLINE_DIMENSIONS and not alone()):
+        return None
+    return tuple(_shape(tensor))
+
+
+def sparse_parts(tensor: Any, names: tuple[str, ...]) -> list[Any]:
+    """Each a tensor or UNREAD."""
+    with torch.no_grad():
+        return [unless(WORK, getattr(TensorBase, name), tensor) for name in names]
+
+
+def saved_values(node: Any) -> list[object]:
+    """What an autograd node still saves, as packed, along with the hooks that would unpack it.
+
+    Reading `node._saved_*` would run those hooks, and so recompute a checkpoint. The list may hold
+    HIDDEN, or be just UNREAD.
+    """
+    readers = _slots.get(type(node))
+    if readers is None:
+        readers = _slots[type(node)] = _readers(type(node))
+    found: list[object] = []
+    for read in readers:
+        try:
+            values = _packed(node, read) if _SHOWS_PACKED else _unpacked_without_hooks(node, read)
+        except RuntimeError:  # freed by a backward pass, or changed in place
+            continue
+        if values is UNREAD:
+            return [UNREAD]
+        found += values
+    return found
+
+
+def _readers(kind: type) -> tuple[Callable[[Any], Any], ...]:
+    names = [name for name in dir(kind) if name.startswith(_RAW)]
+    if not _SHOWS_PACKED:
+        custom = issubclass(kind, _C._FunctionBase)
+        names = ["saved_tensors" if custom else name.removeprefix("_raw") for name in names]
+    return tuple(map(attrgetter, names))
+
+
+def _packed(node: Any, read: Callable[[Any], Any]) -> Any:
+    """A `SavedTensor` is a bare pointer, into a list that a backward pass may empty."""
+    if (raw := unless(WORK, read, node)) is UNREAD:
+        return UNREAD
+    found = []
+    for saved in raw if type(raw) is tuple else (raw,):
+        if saved is not None:
+            if (pair := unless(WORK, _packed_and_hook, saved)) is UNREAD:
+                return UNREAD
+            if pair[0] is not None:
+                found += [part for part in pair if part is not None]
+    return found
+
+
+class _Hooked(BaseException):
+    pass
+
+
+def _trip(frame: Any, *_: object) -> Any:
+    if frame.f_globals is not unless.__globals__ and frame.f_back.f_code is unless.__code__:
+        raise _Hooked
+
+
+def _unpacked_without_hooks(node: Any, read: Callable[[Any], Any]) -> Any:
+    """For torch before 2.10: a trace function aborts a Python hook before its first line."""
+    tracer = sys.gettrace()
+    sys.settrace(_trip)
+    try:
+        value = unless(WORK, read, node)
+    except _Hooked:
+        value = HIDDEN
+    finally:
+        sys.settrace(tracer)
+    if value is UNREAD:
+        return UNREAD
+    return [item for item in (value if type(value) is tuple else (value,)) if item is not None]

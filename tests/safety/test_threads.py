@@ -1,0 +1,162 @@
+"""Snapshots beside other threads: no crash, and as much detail as can safely be had."""
+
+import contextlib
+import queue
+import re
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+from torch.optim import optimizer as optimizers
+
+import leakscope
+
+isolated = pytest.mark.isolated
+ROOT = Path(__file__).parents[2]
+SAVED_BYTES = 128 * 128 * 4
+
+
+def watch(**settings):
+    return leakscope.watch(**{"out": None, "quiet": True, **settings})
+
+
+@contextlib.contextmanager
+def stuck_in_backward():
+    """A thread in the middle of a backward pass, which takes no CPU and allocates nothing."""
+    entered, leave = threading.Event(), threading.Event()
+    value = torch.ones(1, requires_grad=True) * 2
+    value.register_hook(lambda _: entered.set() or (leave.wait() and None))
+    thread = threading.Thread(target=value.backward)
+    thread.start()
+    entered.wait()
+    try:
+        yield
+    finally:
+        leave.set()
+        thread.join()
+
+
+def keep_graphs(leaking=True, busy_at=()):
+    weight, kept = torch.ones(128, 128, requires_grad=True), []
+    with watch() as scope:
+        for step in range(40):
+            score = weight.exp().sum()
+            kept.append(score if leaking else score.item())
+            with stuck_in_backward() if step in busy_at else contextlib.nullcontext():
+                scope.step()
+    return scope.report
+
+
+def assert_found(report, skipped):
+    (finding,) = report.findings
+    assert (finding.kind, finding.holder) == ("retained-graph", "kept[*]"), str(report)
+    assert finding.stored_at.source.startswith("kept.append(")
+    assert finding.bytes_per_step == pytest.approx(SAVED_BYTES, rel=0.1)
+    assert ("other-threads" in {note.kind for note in report.notes}) == skipped
+
+
+def test_varied_threaded_programs_neither_crash_nor_hang(forker, tmp_path):
+    script = str(ROOT / "scripts" / "stress_threads.py")
+    done = forker.run(tmp_path, argv=[script, "--runs", "12", "--steps", "8"])
+    assert done.stdout == "12 ended, 0 raised, 0 crashed, 0 hung\n", done.stderr
+
+
+@isolated
+def test_beside_a_backward_pass_the_counters_size_a_leak():
+    with stuck_in_backward():
+        assert_found(keep_graphs(), skipped=True)
+        assert keep_graphs(leaking=False).verdict == "clean"
+
+
+@isolated
+def test_a_thread_that_works_now_and_then_does_not_look_like_a_release():
+    assert_found(keep_graphs(busy_at=(11, 22, 36)), skipped=True)
+
+
+@isolated
+def test_waiting_threads_cost_no_detail():
+    from torch.utils.data._utils.pin_memory import _pin_memory_loop
+    from tqdm import tqdm
+
+    def poll():
+        while not done.is_set():
+            time.sleep(max(0.0, 60.0))
+
+    done, inbox = threading.Event(), queue.SimpleQueue()
+    torch.accelerator = torch.cuda  # the loop selects a device first, and there is none
+    torch.cuda.set_device = torch.cuda.set_device_index = lambda index: None
+    pinning = (queue.Queue(), queue.Queue(), 0, done, "cuda")
+    threads = [
+        threading.Thread(target=poll, daemon=True),
+        threading.Thread(target=lambda: inbox.get(), daemon=True),
+        threading.Thread(target=_pin_memory_loop, args=pinning, daemon=True),
+    ]
+    with ThreadPoolExecutor(2) as pool, tqdm(total=1):
+        pool.submit(int).result()
+        for thread in threads:
+            thread.start()
+        time.sleep(0.2)
+        report = keep_graphs()
+    assert all(thread.is_alive() for thread in threads)
+    assert_found(report, skipped=False)
+
+
+@isolated
+def test_an_action_is_refused_once_an_idle_thread_has_set_to_work():
+    from leakscope._capture.base.threads import REFUSED, WORK, unless
+
+    def work():
+        started.append(True)
+        while started:
+            torch.ones(1)
+
+    started = []
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(int).result()
+        time.sleep(0.1)
+        assert unless(WORK, abs, -1) == 1
+        pool.submit(work)
+        while not started:
+            time.sleep(0.001)
+        outcome = unless(WORK, abs, -1)
+        started.clear()
+    assert outcome is REFUSED
+
+
+@isolated
+def test_scopes_open_and_close_while_a_thread_is_inside_its_optimizers_hooks():
+    def slow_hook(*_):
+        inside.set()
+        time.sleep(0.05)
+
+    def step_once():
+        inside.clear()
+        stepping = pool.submit(optimizer.step)
+        inside.wait()
+        return stepping
+
+    inside, optimizer = threading.Event(), torch.optim.SGD(nn.Linear(2, 2).parameters())
+    watch().__enter__().close()
+    for hook in (slow_hook, lambda *_: None):
+        optimizers.register_optimizer_step_post_hook(hook)
+    with ThreadPoolExecutor(1) as pool:
+        stepping = step_once()
+        with watch():
+            stepping.result()
+            stepping = step_once()
+        stepping.result()
+    watch().__enter__().close()
+    assert len(optimizers._global_optimizer_post_hooks) == 2
+
+
+def test_only_one_module_makes_the_reads_that_race():
+    racy = re.compile(
+        r"TensorBase\.(grad|grad_fn|is_leaf|shape|_base)\b|_raw_saved|\w\.(grad_fn|is_leaf)\b"
+    )
+    package = ROOT / "leakscope"
+    files = [*(package / "_capture").rglob("*.py"), *(package / "integrations").rglob("*.py")]
+    assert [file.name for file in files if racy.search(file.read_text())] == ["racy_reads.py"]
