@@ -53,7 +53,7 @@ class Recorder:
         self.detector: steps.StepDetector | None = None
         self._journal = journal
         self._lock = threading.RLock()
-        self._busy = self._stopped = False
+        self._busy = self._stopped = self._cut_short = False
         self._notices: set[str] = set()
         self._spent = self._tick_time = 0.0
         self._tick_step = self._tick_rss = self._highest_rss = self._epoch_ended_at = 0
@@ -179,6 +179,7 @@ class Recorder:
         finally:
             set_eval_frame(compiler)
         if self.stop_after is not None and self.step >= self.stop_after[0]:
+            self._cut_short = True
             callback, self.stop_after = self.stop_after[1], None
             callback()
 
@@ -260,6 +261,7 @@ class Recorder:
         with self._lock:
             unfinished |= self.detector is not None and self.detector.unfinished
             attempt("tracing", self._follow_up.conclude, True)
+            attempt("removing hooks", self._follow_up.stores.close)
             self._follow_up.stop()
             if self.detector is not None:
                 attempt("removing hooks", self.detector.close)
@@ -271,7 +273,8 @@ class Recorder:
                 self.rows.blank(self.step, began - self._began)
             self.rows.host.close()
             self._record_cost(began)
-            self.append(End(self.step, round(began - self._began, 4)))
+            cut_short = self._cut_short or not isinstance(error, SystemExit | None)
+            self.append(End(self.step, round(began - self._began, 4), cut_short))
             self._barrier.closed = True
 
     def abandon(self) -> None:

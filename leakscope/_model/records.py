@@ -162,8 +162,12 @@ class Edit(Part, frozen=True):
     each: bool = False  # it yields a tuple of the tensors
     numeric: bool = False  # no code treats the holder's values as tensors
     # Where the holder's values flow in the source: "nowhere" near a backward pass; "maybe" into
-    # one that would have freed their graphs by now; or into a "backward" that proves nothing.
+    # one, by lines that were seen to run; into a "backward" that may be yet to come; or to where
+    # their gradient or graph is "read".
     gradient: str = "nowhere"
+    variable: bool = False  # it is a variable with other uses, by which a backward pass may come
+    sometimes_plain: bool = False  # the source shows that it is not always a tensor
+    exact: bool = True  # `lines` are the file's bytes as UTF-8, up to the end of the run
 
 
 class Store(Record, frozen=True):
@@ -177,6 +181,9 @@ class Store(Record, frozen=True):
     made_at: Location | None = None
     edits: tuple[Edit, ...] = ()
     refilled: bool = False  # `at` begins it afresh at every step, rather than adding to it
+    # A backward pass went "through" a stored tensor, only "beneath" it, or "none" came; or one had
+    # freed its graph "before" it was stored. "" is unknown. A path's last Store is what counts.
+    backward: str = ""
 
 
 class Orphans(Part, frozen=True):
@@ -242,3 +249,4 @@ class Cost(Record, frozen=True):
 class End(Record, frozen=True):
     step: int
     seconds: float
+    cut_short: bool = False  # by `--steps` or an error, so the program had more to do

@@ -62,7 +62,8 @@ def cure(name):
 @pytest.mark.parametrize(
     ("setup", "body", "after", "patched"),
     [
-        ("total = 0", "total += loss * 2", "print(total / 30)", "total += (loss * 2).item()"),
+        ("total = 0", "total += loss * 2", "print(total / 30)", "total += (loss * 2).detach()"),
+        ("log = []", "log.append(loss)", "print(len(log))", "log.append(loss.item())"),
         ("total = 0", "total += loss", "print(total.item())", "total += loss.detach()"),
         ("log = []", "log.append(loss)", "torch.stack(log)", "log.append(loss.detach())"),
         ("log = []", "log.append(('é', step, model(inputs)))", "", "step, model(inputs).detach())"),
@@ -134,3 +135,94 @@ def test_no_patch_where_most_of_the_growth_would_stay():
     (finding,) = run(write("log = []", "log.append(model[:2](inputs))"))[0].findings
     assert (finding.kind, finding.patch) == ("retained-graph", None)
     assert "still leaves" in finding.fix
+
+
+LIBRARY = """\
+import torch
+def learn(source, retain):
+    torch.autograd.backward([source.terms[-1]], None, retain)
+def show(values):
+    return len(values)
+"""
+
+
+def install_library():
+    import sys
+
+    Path("site-packages").mkdir()
+    Path("site-packages/teacher.py").write_text(LIBRARY)
+    sys.path.append("site-packages")
+
+
+@pytest.mark.parametrize("retain", [False, True])
+def test_a_backward_pass_that_the_source_does_not_show_is_seen_in_the_run(retain):
+    install_library()
+    body = f"model.terms.append(model(inputs).mean())\nteacher.learn(model, {retain})"
+    (finding,) = run(write("import teacher\nmodel.terms = []", body))[0].findings
+    assert finding.patch is None
+    assert "backpropagates" in finding.fix
+
+
+def test_values_that_go_to_a_library_are_patched_only_after_a_whole_run():
+    install_library()
+    body = "log.append(model(inputs).mean())\nteacher.show(log)"
+    name = write("import teacher\nlog = []", body)
+    with pytest.raises(KeyboardInterrupt), leakscope.watch(out=None, quiet=True) as scope:
+        runpy.run_path(name)
+        raise KeyboardInterrupt
+    assert [finding.patch for finding in scope.report.findings] == [None]
+    assert ".mean().detach())" in cure(name)
+
+
+def test_a_loss_that_is_logged_after_its_backward_pass_may_go_anywhere():
+    install_library()
+    after = "    log.append(loss)\nteacher.show(log)"
+    assert "log.append(loss.detach())" in cure(write("import teacher\nlog = []", "", after))
+
+
+@pytest.mark.parametrize(
+    ("setup", "body"),
+    [
+        ("log = []", "log.append([model(inputs).mean(), 0.0][step % 9 == 8])"),
+        (
+            "log = 0\ndef aux():\n    return 0.0 if step == 29 else model(inputs).sum()",
+            "log += aux()",
+        ),
+    ],
+)
+def test_no_patch_for_a_value_that_is_sometimes_a_number(setup, body):
+    (finding,) = run(write(setup, body))[0].findings
+    assert finding.stored_observed and finding.patch is None
+
+
+@pytest.mark.parametrize("step", [0, 28])
+def test_no_patch_and_no_wrong_line_for_a_file_edited_during_the_run(step):
+    edit = f"if step == {step}:\n    own.write_text('\\n' + own.read_text())"
+    setup = (
+        "import linecache, pathlib\nlinecache.clearcache()\nown = pathlib.Path(__file__)\nlog = []"
+    )
+    report, _ = run(write(setup, f"{edit}\nlog.append(loss)"))
+    (finding,) = report.findings
+    assert finding.patch is None
+    assert finding.stored_at is None or finding.stored_at.source in ("", "log.append(loss)")
+    assert "edited-file" in [note.kind for note in report.notes]
+
+
+def test_a_symbolic_link_is_patched_at_the_real_file():
+    Path("link.py").symlink_to(write("log = []", "log.append(loss)"))
+    cure("link.py")
+
+
+@pytest.mark.parametrize(("comment", "offered"), [("", True), ("  # é", False)])
+def test_another_encoding_gets_a_patch_where_its_lines_are_ascii(comment, offered):
+    file = Path(write("log = []", "log.append(loss)" + comment))
+    file.write_bytes(("# coding: latin-1\n# é\n" + file.read_text("utf-8")).encode("latin-1"))
+    (finding,) = run(file.name)[0].findings
+    assert bool(finding.patch) == offered
+
+
+def test_the_patches_of_neighbouring_lines_apply_one_after_the_other():
+    name = write("log, more = [], []", "log.append(loss)\nmore.append(model(inputs).sum())")
+    first, second = run(name)[0].findings
+    subprocess.run(["patch", "-p0", "-F0"], input=(first.patch + second.patch).encode(), check=True)
+    run(name)[0].assert_clean()

@@ -1,4 +1,4 @@
-"""Which call would cure a leak, and a patch that makes it, offered only where it is certain."""
+"""Which call would cure a leak, and a patch that makes it, where the run shows it is safe."""
 
 from __future__ import annotations
 
@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from leakscope._analysis.growth.contents import GRAPH_KINDS, graph_bytes
 from leakscope._analysis.growth.grouping import Suspect
 from leakscope._analysis.growth.paths import Growth
+from leakscope._analysis.patch import evidence
 from leakscope._analysis.patch.diff import unified_diff
-from leakscope._model.records import Edit, Holding
+from leakscope._model.records import Edit, Holding, Store
 
 _COPIED_KINDS = ("view-keeps-base", "numpy-alias", "shared-memory")
 _MOST_LEFT = 0.1
@@ -28,7 +29,7 @@ def remedy(suspect: Suspect, device: str, threshold: int) -> Remedy:
     changes: dict[Edit, str] = {}
     calls: list[tuple[int, str]] = []
     left = small = 0.0
-    complete, needs_gradient = True, False
+    complete, safe, needs_gradient = True, True, False
     for growth in (*suspect.members, *suspect.sharers):
         edits = {edit.path: edit for edit in growth.store.edits} if growth.store else {}
         per_byte = growth.rates.get(device, 0) / max(1, growth.sizes[-1][device])
@@ -44,20 +45,24 @@ def remedy(suspect: Suspect, device: str, threshold: int) -> Remedy:
             if call:
                 calls.append((holding.total_bytes, call))
                 complete &= edit is not None
-                if edit is not None:
+                if edit is not None and (store := growth.store) is not None:
                     changes[edit] = call
-                    needs_gradient |= _needs_gradient(edit, holding)
+                    safe &= evidence.always_tensor(suspect.run, edit)
+                    if graph_bytes(holding):
+                        needs_gradient |= evidence.needs_gradient(store, edit)
+                        safe &= evidence.graph_is_unused(suspect.run, store, edit)
             elif growth in suspect.sharers and holding.shares_with is not None:
                 complete = False
     # The entries' own Python objects stay, and matter only if they are a leak by themselves.
     enough = left + (small if small >= threshold else 0) <= _MOST_LEFT * suspect.rates[device]
-    certain = bool(changes) and complete and enough and not needs_gradient
+    offered = bool(changes) and complete and enough and safe
+    others = [edit for store in suspect.run.all(Store) for edit in store.edits]
     return Remedy(
         call=max(calls)[1] if calls else "",
         left_per_step=round(left + small),
         enough=enough,
         needs_gradient=needs_gradient,
-        patch=unified_diff(changes) if certain else None,
+        patch=unified_diff(changes, others) if offered else None,
         culprit=_culprit(suspect, changes),
     )
 
@@ -88,15 +93,6 @@ def _left(growth: Growth, holding: Holding, call: str, device: str) -> int:
         return 0
     groups = [group for group in holding.tensors if group.device == device]
     return sum(g.used_bytes if call.endswith((".clone()", ".copy()")) else g.bytes for g in groups)
-
-
-def _needs_gradient(edit: Edit, holding: Holding) -> bool:
-    if not graph_bytes(holding) or edit.gradient == "nowhere":
-        return False
-    # A backward pass frees all that is saved beneath it, so what is still saved shows none came.
-    saved = holding.graph.saved if holding.graph else ()
-    unfreed = sum(group.count for group in saved if group.saved_by != "AccumulateGrad")
-    return edit.gradient != "maybe" or unfreed < max(1, holding.count)
 
 
 def _culprit(suspect: Suspect, changes: dict[Edit, str]) -> tuple[int, int] | None:

@@ -106,12 +106,29 @@ def saved_values(node: Any) -> list[object]:
     return found
 
 
+def has_freed(node: Any) -> bool:
+    """Whether a backward pass has freed what a node saved, so that another would fail there."""
+    if saved_values(node):
+        return False
+    # What was freed looks like what was never saved, until it is unpacked.
+    for name in _unpacked_names(type(node)):
+        try:
+            _unpacked_without_hooks(node, attrgetter(name))
+        except RuntimeError as error:
+            if "a second time" in str(error):
+                return True
+    return False
+
+
+def _unpacked_names(kind: type) -> list[str]:
+    custom = issubclass(kind, _C._FunctionBase)
+    names = (name for name in dir(kind) if name.startswith(_RAW))
+    return ["saved_tensors" if custom else name.removeprefix("_raw") for name in names]
+
+
 def _readers(kind: type) -> tuple[Callable[[Any], Any], ...]:
     names = [name for name in dir(kind) if name.startswith(_RAW)]
-    if not _SHOWS_PACKED:
-        custom = issubclass(kind, _C._FunctionBase)
-        names = ["saved_tensors" if custom else name.removeprefix("_raw") for name in names]
-    return tuple(map(attrgetter, names))
+    return tuple(map(attrgetter, names if _SHOWS_PACKED else _unpacked_names(kind)))
 
 
 def _packed(node: Any, read: Callable[[Any], Any]) -> Any:

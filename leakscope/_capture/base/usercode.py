@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import linecache
 import os
 import site
@@ -11,6 +10,7 @@ import sysconfig
 from types import CodeType, FrameType
 from typing import Any
 
+from leakscope._capture.base.edited import was_edited
 from leakscope._model.base import Location
 
 _OURS = os.path.abspath(os.path.join(__file__, *[os.pardir] * 3)) + os.sep
@@ -44,6 +44,8 @@ class UserCode:
         self._libraries = {os.path.realpath(folder) for folder in libraries}
         self._prefixes = tuple(os.path.join(folder, "") for folder in libraries)
         self.known: dict[str, bool] = {}
+        self.edited: list[str] = []  # since the program loaded them
+        self._lines: dict[str, list[str]] = {}
 
     def owns(self, filename: str) -> bool:
         known = self.known.get(filename)
@@ -87,21 +89,16 @@ class UserCode:
         return path[len(inside) :] if path.startswith(inside) else path
 
     def lines(self, filename: str) -> list[str]:
-        if not filename.startswith("<") and filename not in linecache.cache:
-            filename = os.path.join(self.folder, filename)  # the job may have changed folder
-        return linecache.getlines(filename)
-
-    def exact_lines(self, filename: str) -> list[str]:
-        """With their own line ends, which a patch must match."""
-        lines = self.lines(filename)
-        with (
-            contextlib.suppress(OSError, UnicodeError),
-            open(os.path.join(self.folder, filename), encoding="utf-8", newline="") as file,
-        ):
-            exact = file.readlines()
-            if [line.rstrip() for line in exact] == [line.rstrip() for line in lines]:
-                return exact
-        return lines
+        """As first read. A file that had been edited by then has none, as they would mislead."""
+        if filename not in self._lines:
+            known = filename.startswith("<") or filename in linecache.cache
+            path = os.path.join(self.folder, filename)  # the job may have changed folder
+            lines = linecache.getlines(filename if known else path)
+            if lines and was_edited(filename, path, lines):
+                self.edited.append(filename)
+                lines = []
+            self._lines[filename] = lines
+        return self._lines[filename]
 
     def locate(self, filename: str, line: int, function: str) -> Location:
         lines = self.lines(filename)

@@ -16,6 +16,7 @@ from leakscope._capture.source.syntax import (
     Sources,
     Statement,
     called_name,
+    names_along,
     parameters,
     targets_of,
 )
@@ -24,11 +25,12 @@ _CUTS_GRAPH = {"detach", "item", "tolist", "numpy", "len", "float", "int", "str"
 _PLAIN_ATTRIBUTES = {"data", "shape", "dtype", "device", "ndim"}
 _CONTAINER_METHODS = {*ADDING_METHODS, *EXTENDING_METHODS, "clear", "pop", "popleft", "items"}
 _CONTAINER_METHODS |= {"values", "keys", "get"}
-_TAKES_NUMBERS = {"print", "len", "sum", "min", "max", "float", "round", "list", "sorted", "zip"}
-_TAKES_NUMBERS |= {"enumerate", "format", "abs", "str", "mean", "plot", "info", "add_scalar"}
+_TAKES_NUMBERS = {"print", "len", "float", "list", "zip", "enumerate", "plot", "add_scalar"}
+_COMPUTING_BUILTINS = {"print", "sum", "min", "max", "abs", "round", "sorted", "reversed", "format"}
+_COMPUTING_BUILTINS |= {"list", "tuple", "dict", "zip", "enumerate", "isinstance", "repr"}
+_COMPUTING_MODULES = {"torch", "F", "np", "numpy", "math", "statistics", "random", "plt", "logging"}
 _BACKWARD_CALLS = {"backward", "manual_backward", "grad"}
 _GRAPH_ATTRIBUTES = {"grad", "grad_fn", "retain_grad", "register_hook"}
-_FRAMEWORK_CALLS = {"forward", "__call__", "training_step", "compute_loss", "closure"}
 _Key = tuple[int, str]  # the id of a function (0 for none, or an attribute) and a name
 
 
@@ -117,36 +119,51 @@ class _Taint:
     def passes(self, call: ast.Call, statement: Statement) -> bool:
         return any(self.carries(part, statement) for part in (*call.args, *call.keywords))
 
-    def escapes(self) -> bool:
-        return not self._returned.isdisjoint(_FRAMEWORK_CALLS)
+    def hands_over(self, call: ast.Call, statement: Statement) -> bool:
+        """Whether the values go to code that is not followed, which could do anything with them."""
+        name, function = called_name(call), call.func
+        if name in _BACKWARD_CALLS:
+            return self.carries(call, statement)
+        if not self.passes(call, statement) or name in _CUTS_GRAPH | _CONTAINER_METHODS:
+            return False
+        if name in self.functions:
+            return any(each.decorator_list for each in self.functions[name])
+        if isinstance(function, ast.Name):
+            return name not in _COMPUTING_BUILTINS
+        names = names_along(function)
+        return len(names) != 2 or names[0] not in _COMPUTING_MODULES
+
+    def escapes(self, called: set[str]) -> bool:
+        """Whether a function that returns them has a caller that the source does not show."""
+        return bool(self._returned - (called - {"forward"}))
 
 
 def follow(sources: Sources, name: str, home: Statement) -> Flow:
     statements = sources.around(name)
     taint = _Taint(statements, name, home)
-    backwards = []
-    reads_graph = keeps_graphs = needs_tensor = False
+    onward, handed_over = [], False
+    reads_graph = needs_tensor = False
+    called: set[str] = set()
     for statement in statements:
+        node: ast.AST = statement.node
+        needs_tensor |= isinstance(node, ast.AugAssign) and taint.carries(node.target, statement)
         for node in statement.expressions:
-            if isinstance(node, ast.keyword) and node.arg in ("retain_graph", "create_graph"):
-                keeps_graphs = True
-            elif isinstance(node, ast.Attribute) and taint.carries(node.value, statement):
+            if isinstance(node, ast.Attribute) and taint.carries(node.value, statement):
                 needs_tensor |= node.attr not in _CONTAINER_METHODS
                 reads_graph |= node.attr in _GRAPH_ATTRIBUTES
+            elif isinstance(node, ast.BinOp):  # Python's floats round otherwise than a tensor's
+                needs_tensor |= taint.carries(node, statement)
             elif isinstance(node, ast.Call):
-                called = called_name(node)
-                if called in _BACKWARD_CALLS and taint.carries(node, statement):
-                    backwards.append(statement)
-                harmless = called in _TAKES_NUMBERS or called in _CONTAINER_METHODS
-                harmless &= not any(keyword.arg == "key" for keyword in node.keywords)
-                if "torch" in ast.dump(node.func) or not (harmless or called in taint.functions):
-                    needs_tensor |= taint.passes(node, statement)
-    escapes = taint.escapes()
-    gradient = "maybe" if escapes or backwards else "nowhere"
-    # Tensors that are still saved prove that no backward pass came by, unless the program
-    # retains its graphs or that pass has yet to run.
-    if reads_graph or (
-        gradient == "maybe" and (keeps_graphs or not all(map(sources.ran, backwards)))
-    ):
+                called.add(function := called_name(node))
+                passes, followed = taint.passes(node, statement), function in taint.functions
+                leaves = taint.hands_over(node, statement)
+                handed_over |= leaves
+                if (leaves or (passes and followed)) and statement.function_name != "__init__":
+                    onward.append(statement)
+                harmless = function in _TAKES_NUMBERS or function in _CONTAINER_METHODS
+                needs_tensor |= passes and not (harmless or followed)
+    escapes = taint.escapes(called)
+    gradient = "maybe" if escapes or handed_over else "nowhere"
+    if handed_over and not all(map(sources.ran, onward)):
         gradient = "backward"
-    return Flow(gradient, numeric=not needs_tensor and not escapes)
+    return Flow("read" if reads_graph else gradient, numeric=not needs_tensor and not escapes)

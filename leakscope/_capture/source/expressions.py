@@ -9,6 +9,7 @@ from __future__ import annotations
 import ast
 from dataclasses import dataclass
 
+from leakscope._capture.source.plain_values import sometimes_plain
 from leakscope._capture.source.syntax import (
     Sources,
     Statement,
@@ -74,12 +75,21 @@ class ValueFinder:
             return self.origin(Value(self._caller, argument)) if argument else None
         return None
 
+    def has_other_uses(self, value: Value) -> bool:
+        node = value.expression
+        return isinstance(node, ast.Name) and self._uses(value.statement, node.id) > 1
+
+    def sometimes_plain(self, value: Value) -> bool:
+        statement, node = value.statement, value.expression
+        passed = self._argument(statement, node.id) if isinstance(node, ast.Name) else None
+        if passed and self._caller and sometimes_plain(self._sources, self._caller, passed):
+            return True
+        return sometimes_plain(self._sources, statement, node)
+
     def _through_name(self, statement: Statement, node: ast.Name, hops: list[Hop]) -> Value | None:
         bindings = self._bindings(statement, node.id)
         if any(_iterates_over_keys(binding) for binding in bindings):
             return None  # other turns of that loop may bring values that are no tensors
-        if _sometimes_plain(bindings):
-            return None
         if not bindings and node.id in parameters(statement.function):
             argument = self._argument(statement, node.id)
             outer = argument and self._caller and self.find(self._caller, argument, hops)
@@ -139,14 +149,6 @@ def _is_harmless(node: ast.expr) -> bool:
     if isinstance(node, ast.Call):
         return called_name(node) in _NO_TENSOR_CALLS | _ALREADY_CUT
     return isinstance(node, ast.Constant | ast.JoinedStr)
-
-
-def _sometimes_plain(bindings: list[Statement]) -> bool:
-    """`aux = 0.0`, and a tensor only sometimes: a method call would fail on the number."""
-    values = [each.node.value for each in bindings if isinstance(each.node, ast.Assign)]
-    values += [part for v in values if isinstance(v, ast.IfExp) for part in (v.body, v.orelse)]
-    summed = any(isinstance(each.node, ast.AugAssign) and each.unconditional for each in bindings)
-    return not summed and any(isinstance(value, ast.Constant) for value in values)
 
 
 def _iterates_over_keys(binding: Statement) -> bool:

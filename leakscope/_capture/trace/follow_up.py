@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 from leakscope._capture.base.sensor import Recording
 from leakscope._capture.trace.allocating_lines import AllocatingLines
 from leakscope._capture.trace.probes import probes_for
+from leakscope._capture.trace.stores import Stores
 from leakscope._capture.trace.tracer import Tracer
 from leakscope._capture.walk.node_ages import NodeAges
 from leakscope._capture.walk.path_tree import PathNode
@@ -38,6 +39,7 @@ class FollowUp:
     ) -> None:
         self._recording, self._snapshotter = recording, snapshotter
         self._meters, self._ages = meters, ages
+        self.stores = Stores(recording)
         self._tracer: Tracer | None = None
         self._open: dict[PathNode, GrowingPath] = {}
         self._traced: Counter[PathNode] = Counter()
@@ -118,7 +120,7 @@ class FollowUp:
             if store is not None:
                 for edge in (place, *suspect.leaves):
                     self._snapshotter.declare(edge)
-                self._recording.append(store)
+                self.stores.add(place, store)
 
     def sources(self) -> Sources:
         from leakscope._capture.source.syntax import Sources
@@ -139,10 +141,12 @@ class FollowUp:
                 self._open[place] = describe(place, walker, layouts)
             else:
                 del self._open[place]
+        alone = not self._snapshotter.roots.other_threads_run_user_code()
+        arrivals = self.stores.look(self._open, walker.tallies) if alone else []
         if self._open or self._meters.devices:
             probes = [p for place in self._open for p in probes_for(place, walker.tallies, layouts)]
             meters = self._meters.readers()
-            self._tracer = Tracer(self._recording.user_code, self._ages, probes, meters)
+            self._tracer = Tracer(self._recording.user_code, self._ages, probes + arrivals, meters)
         worker_bytes = sum(worker.private_bytes for worker in host.workers)
         if host.workers and not self._datasets_read:
             self._worker_bytes = min(worker_bytes, self._worker_bytes or worker_bytes)

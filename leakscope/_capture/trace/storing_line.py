@@ -11,16 +11,18 @@ from types import CodeType
 from leakscope._capture.source.assignments import Storing, is_fresh, storings, storings_into
 from leakscope._capture.source.dataflow import Flow, follow
 from leakscope._capture.source.expressions import Hop, Value, ValueFinder
-from leakscope._capture.source.syntax import Sources, Statement
+from leakscope._capture.source.patchable import exact_lines, real_name
+from leakscope._capture.source.syntax import Sources, Statement, parameters, targets_of
 from leakscope._capture.trace.tracer import Hit, Line
 from leakscope._capture.walk.path_tree import PathNode, Tally
 from leakscope._capture.walk.references import Layouts, class_variables
 from leakscope._capture.walk.walker import Walker
+from leakscope._diffs import CONTEXT
 from leakscope._model.base import Location
 from leakscope._model.records import ANY, Edit, Store
 
 _MOST_LEAVES = 6
-_CONTEXT_LINES = 3
+_DOUBTS = ("read", "backward", "maybe", "nowhere")  # the gravest first
 _NAME = re.compile(r"(\w+)'?\]?$")
 _QUEUES = ("queue.", "asyncio.queues.")  # the source names these, and not the deque inside
 _ATOMS = (ast.Name, ast.Attribute, ast.Call, ast.Subscript)
@@ -74,6 +76,18 @@ def _hop(edge: PathNode, parent: Tally, layouts: Layouts) -> Hop:
     return Hop(edge.label, fields if type(fields) is tuple else layouts.of(type(obj)).fields)
 
 
+def _stores_into(storing: Storing, suspect: GrowingPath) -> bool:
+    """Whether the statement itself fills the suspect, as against a library that it calls."""
+    if set(storing.names) & set(re.findall(r"\w+", suspect.place.spell())) - {"self"}:
+        return True
+    statement = storing.statement
+    if any(isinstance(target, ast.Name) for target in targets_of(statement.node)):
+        return False
+    passed_in = set(storing.names[:1]) & set(parameters(statement.function)) - {"self"}
+    calls = storing.value and any(isinstance(n, ast.Call) for n in ast.walk(storing.value))
+    return bool(passed_in) or not calls
+
+
 class StoreFinder:
     def __init__(self, sources: Sources, step: int) -> None:
         self._sources, self._step = sources, step
@@ -92,6 +106,8 @@ class StoreFinder:
         storing = (named or found)[0] if len(named or found) == 1 else None
         if storing and storing.rebinds and suspect.container:
             storing = None  # the container grew inside a call whose result this line assigns
+        if storing and not _stores_into(storing, suspect):
+            storing = None
         called_from = hit.caller and locate(*hit.caller)
         return self._store(suspect, hit.edge, locate(*hit.line), called_from, storing, caller)
 
@@ -178,7 +194,7 @@ class StoreFinder:
             origin = finder.origin(next(iter(values.values())))
             made_at = self._sources.locate(origin) if origin else None
             flow = self._flow(suspect, storing)
-            edits = [self._edit(leaf, value, flow) for leaf, value in values.items()]
+            edits = [self._edit(leaf, value, flow, finder) for leaf, value in values.items()]
         return Store(self._step, suspect.place.id, at, True, called_from, made_at, tuple(edits))
 
     def _flow(self, suspect: GrowingPath, storing: Storing) -> Flow:
@@ -187,30 +203,32 @@ class StoreFinder:
         # The storing line may know the holder by another name, as a parameter or an alias.
         names = {suspect.name, *storing.names[-1:]}
         flows = [follow(self._sources, name, storing.statement) for name in names]
-        gradients = {flow.gradient for flow in flows}
-        gradient = next(each for each in ("backward", "maybe", "nowhere") if each in gradients)
+        gradient = min((flow.gradient for flow in flows), key=_DOUBTS.index)
         return Flow(gradient, all(flow.numeric for flow in flows))
 
-    def _edit(self, leaf: PathNode, value: Value, flow: Flow) -> Edit:
-        user_code, node = self._sources.user_code, value.expression
-        lines = user_code.lines(value.statement.file)
+    def _edit(self, leaf: PathNode, value: Value, flow: Flow, finder: ValueFinder) -> Edit:
+        user_code, node, file = self._sources.user_code, value.expression, value.statement.file
+        lines = user_code.lines(file)
         last = node.end_lineno or node.lineno
-        first = max(1, node.lineno - _CONTEXT_LINES)
+        first = max(1, node.lineno - CONTEXT)
+        near = slice(first - 1, last + CONTEXT)
+        exact = (exact_lines(user_code, file) or [])[near]
 
         def position(line: int, offset: int) -> tuple[int, int]:  # the parser counts bytes
             return line, len(lines[line - 1].encode()[:offset].decode())
 
         return Edit(
             path=leaf.id,
-            file=user_code.shorten(value.statement.file),
+            file=real_name(user_code, file),
             first_line=first,
-            lines=tuple(
-                user_code.exact_lines(value.statement.file)[first - 1 : last + _CONTEXT_LINES]
-            ),
+            lines=tuple(exact if exact and all(exact) else lines[near]),
             start=position(node.lineno, node.col_offset),
             end=position(last, node.end_col_offset or 0),
             atom=isinstance(node, _ATOMS),
             each=value.each,
             numeric=flow.numeric,
             gradient=flow.gradient,
+            variable=finder.has_other_uses(value),
+            sometimes_plain=not value.each and finder.sometimes_plain(value),
+            exact=bool(exact) and all(exact),
         )
