@@ -21,3 +21,15 @@ class Location:
     line: int
     function: str
     source: str
+
+
+@dataclass(frozen=True)
+class LibraryLocation(Location):
+    """A line of an installed package. `version` is None where the package has no metadata."""
+
+    package: str
+    version: str | None
+
+    @property
+    def release(self) -> str:
+        return f"{self.package} {self.version}" if self.version else self.package

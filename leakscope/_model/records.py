@@ -5,7 +5,7 @@ Step N's records describe the moment at which step N ended; step 0 is the start 
 
 from msgspec import field
 
-from leakscope._model.base import Location, Part, Record
+from leakscope._model.base import LibraryLocation, Location, Part, Record
 
 FORMAT_VERSION = 1
 ANY = "[*]"  # the label of any index or key
@@ -184,6 +184,8 @@ class Store(Record, frozen=True):
     # A backward pass went "through" a stored tensor, only "beneath" it, or "none" came; or one had
     # freed its graph "before" it was stored. "" is unknown. A path's last Store is what counts.
     backward: str = ""
+    library: LibraryLocation | None = None  # the store itself, if `at` only led to it
+    unasked: bool = False  # no line of the user's led to it, so `at` is the library's too
 
 
 class Orphans(Part, frozen=True):

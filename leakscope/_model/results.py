@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from leakscope._model.base import Location
+from leakscope._model.base import LibraryLocation, Location
 from leakscope._model.cuda import Ladder, LineTable, Resident
 from leakscope._model.failures import Event, Failure
 
@@ -33,6 +33,7 @@ class Finding:
     stored_at: Location | None = None
     patch: str | None = None
     stored_observed: bool = False  # False makes `stored_at` a likely line, not a seen one
+    stored_in_library: LibraryLocation | None = None  # the store that `stored_at` leads to
     called_from: Location | None = None
     made_at: Location | None = None
     culprit: tuple[int, int] | None = None  # columns of `stored_at.source` that hold the value

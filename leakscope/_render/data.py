@@ -23,6 +23,7 @@ FINDING_FIELDS = (
     "bytes_per_step",
     "bytes_held",
     "stored_at",
+    "stored_in_library",
     "fix",
     "patch",
     "fingerprint",

@@ -169,27 +169,32 @@ def source_line(at: Location, culprit: tuple[int, int] | None = None, note: str 
 
 
 def stored_field(finding: Finding) -> Field:
-    at = finding.stored_at
-    if at is None:
-        return field("Stored", "the line is unknown")
-    text = _within(at)
-    if finding.called_from:
-        text += f", called from {place(finding.called_from)}"
-    if not finding.stored_observed:
-        text += " (likely: inferred, not seen to store it)"
-    code = (
-        source_line(at, finding.culprit, finding.culprit_note)
-        if at.source.strip()
-        else Prose("its source is not available")
-    )
-    return Field("Stored", (Prose(text, place(at)), code))
+    at, inner = finding.stored_at, finding.stored_in_library
+    doubt = "" if finding.stored_observed else " (likely: inferred, not seen to store it)"
+    lines: list[Prose | Source] = []
+    if inner is not None:
+        lines += [Prose(f"{_within(inner)}, inside {inner.release}{doubt}", place(inner))]
+        lines += [_code(inner)]
+    if at is not None:
+        text = _within(at)
+        if finding.called_from:
+            text += f", called from {place(finding.called_from)}"
+        lines += [Prose(text + (", which leads there" if inner else doubt), place(at))]
+        lines += [_code(at, finding.culprit, finding.culprit_note)]
+    return Field("Stored", tuple(lines)) if lines else field("Stored", "the line is unknown")
+
+
+def _code(at: Location, culprit: tuple[int, int] | None = None, note: str = "") -> Prose | Source:
+    if not at.source.strip():
+        return Prose("its source is not available")
+    return source_line(at, culprit, note)
 
 
 def stored_place(finding: Finding) -> str:
     """As in "replay.py:18", "likely replay.py:18" or "unknown line"."""
-    if finding.stored_at is None:
+    if (at := finding.stored_at or finding.stored_in_library) is None:
         return "unknown line"
-    return ("" if finding.stored_observed else "likely ") + place(finding.stored_at)
+    return ("" if finding.stored_observed else "likely ") + place(at)
 
 
 def _located(label: str, at: Location) -> Field:
@@ -325,6 +330,8 @@ def announcement(finding: Finding, diagnosis: Diagnosis) -> str:
     ]
     if finding.stored_at:
         lines.append(f"  Stored  {stored_place(finding)}  {finding.stored_at.source.strip()}")
+    if inner := finding.stored_in_library:
+        lines.append(f"  Inside  {inner.release}, {place(inner)}  {inner.source.strip()}")
     if left := time_left(finding, diagnosis):
         lines.append(f"  {_limit_field(finding, diagnosis).label:<8}in {left} at this rate")
     return "\n".join(printable(line.rstrip()) for line in lines)

@@ -14,9 +14,12 @@ from inspect import CO_OPTIMIZED
 from types import CodeType, FrameType
 from typing import Any
 
+from leakscope._capture.base.torch_private import uncompiled
+
 Named = list[tuple[str, object]]
 _WORD = ctypes.sizeof(ctypes.c_void_p)
 _VERSION = sys.version_info[:2]
+_RECORD_FIELDS = 9
 if _VERSION == (3, 11):
     _locals_to_fast = ctypes.PYFUNCTYPE(None, ctypes.py_object, ctypes.c_int)(
         ("PyFrame_LocalsToFast", ctypes.pythonapi)
@@ -25,6 +28,28 @@ elif _VERSION >= (3, 12):
     _get_variable = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.py_object, ctypes.py_object)(
         ("PyFrame_GetVar", ctypes.pythonapi)
     )
+
+
+class FrameMark:
+    """Stands in a frame's `f_trace`, to know the frame by. It passes any events on to `trace`."""
+
+    trace: Any = None
+
+    @uncompiled
+    def __call__(self, frame: FrameType, event: str, argument: object) -> None:
+        if self.trace is not None:
+            self.trace(frame, event, argument)
+
+
+def local_trace(frame: FrameType) -> Any:
+    return frame.f_trace.trace if isinstance(frame.f_trace, FrameMark) else frame.f_trace
+
+
+def set_local_trace(frame: FrameType, trace: Any) -> None:
+    if isinstance(frame.f_trace, FrameMark):
+        frame.f_trace.trace = trace
+    else:
+        frame.f_trace = trace
 
 
 def is_function(frame: FrameType) -> bool:
@@ -70,7 +95,7 @@ def _through_the_dict(frame: FrameType, own_thread: bool, held: Any) -> Named:
     before = None if held is None else dict(held)
     variables = frame.f_locals
     found = list(variables.items())
-    debugged = frame.f_trace is not None and (_VERSION == (3, 10) or not own_thread)
+    debugged = local_trace(frame) is not None and (_VERSION == (3, 10) or not own_thread)
     if debugged or (variables is not held and sys.getrefcount(variables) > 3):
         return found  # a debugger is about to write it back, or someone is reading it
     for name in _names(frame.f_code):
@@ -93,10 +118,39 @@ def _held_dict(frame: FrameType) -> Any:
         found = parts[after_globals] if after_globals < len(parts) else None
         del parts
     else:
-        # No API shows it without refilling it. In 3.11 a frame object's second field points to a
-        # record that begins with its function, globals, builtins, locals and code.
-        record = ctypes.c_void_p.from_address(id(frame) + object.__basicsize__ + _WORD).value or 0
+        record = record_of(frame)  # no API shows the dict without refilling it
         fields = (ctypes.c_void_p * 5).from_address(record)
         laid_out = (fields[1], fields[4]) == (id(frame.f_globals), id(frame.f_code)) and fields[3]
         found = ctypes.py_object.from_address(record + 3 * _WORD).value if laid_out else None
     return found if type(found) is dict and sys.getrefcount(found) > 3 else None
+
+
+def record_of(frame: FrameType) -> int:
+    """In Python 3.11 a frame object's second field points to a record on the interpreter's stack.
+
+    It begins with the function, globals, builtins, locals, code and frame object. The variables
+    follow its fields.
+    """
+    return _record_at(id(frame))
+
+
+def _record_at(frame_address: int) -> int:
+    return ctypes.c_void_p.from_address(frame_address + object.__basicsize__ + _WORD).value or 0
+
+
+def read_returning(code: CodeType, frame_address: int, record: int, above: int) -> Named | None:
+    """In Python 3.11, the variables of a call that is freeing its frame object and has yet to free
+    them. None unless that is so: `above`, a finaliser's record, must lie right on top of its own.
+    """
+    names = _names(code)
+    if above != record + _WORD * (_RECORD_FIELDS + len(names) + code.co_stacksize):
+        return None
+    words = (ctypes.c_void_p * (_RECORD_FIELDS + len(names))).from_address(record)
+    if words[4] != id(code) or words[5] or _record_at(frame_address) != record:
+        return None
+    cells, found = {*code.co_cellvars, *code.co_freevars}, []
+    for slot, name in enumerate(names, _RECORD_FIELDS):
+        if words[slot]:
+            value = ctypes.py_object.from_address(record + _WORD * slot).value
+            found += [(name, v) for v in (gc.get_referents(value) if name in cells else [value])]
+    return found

@@ -15,7 +15,7 @@ from leakscope._model.base import Location
 
 _OURS = os.path.abspath(os.path.join(__file__, *[os.pardir] * 3)) + os.sep
 _DEMO = _OURS + "_demo" + os.sep
-_PACKAGE_FOLDERS = ("site-packages", "dist-packages")
+PACKAGE_FOLDERS = ("site-packages", "dist-packages")
 _GENERATED = ("<frozen", "<string>", "<eval_with_key", "<attrs", "<__array", "<lambda", "<shim")
 LONGEST_LINE = 500
 
@@ -71,7 +71,7 @@ class UserCode:
         path = os.path.realpath(filename)
         parts = os.path.splitext(path)[0].split(os.sep)
         for start, part in enumerate(parts, 1):
-            if part in _PACKAGE_FOLDERS:
+            if part in PACKAGE_FOLDERS:
                 return any(parts[start : start + len(name)] == name for name in self._packages)
         if any(part.startswith("torchinductor_") for part in parts):
             return False

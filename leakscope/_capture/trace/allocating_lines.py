@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from leakscope._capture.base.sensor import Recording
 from leakscope._capture.counters.rows import Rows
-from leakscope._capture.trace.tracer import Line
+from leakscope._capture.trace.positions import Line
 from leakscope._model.records import Allocation
 
 _METERED_STEPS = 10

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 from leakscope._capture.base.sensor import Recording
 from leakscope._capture.trace.allocating_lines import AllocatingLines
 from leakscope._capture.trace.probes import probes_for
+from leakscope._capture.trace.registrations import Registrations
 from leakscope._capture.trace.stores import Stores
 from leakscope._capture.trace.tracer import Tracer
 from leakscope._capture.walk.node_ages import NodeAges
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
     from leakscope._capture.trace.storing_line import GrowingPath
 
 _TRACED_STEPS = 32  # for one suspect, before the source alone must answer
+_MOST_WIDE_EVENTS = 300_000  # in a run: a few seconds
 _WORKER_RISE = 256 * KIB
 
 
@@ -44,6 +46,10 @@ class FollowUp:
         self._open: dict[PathNode, GrowingPath] = {}
         self._traced: Counter[PathNode] = Counter()
         self._settled: set[PathNode] = set()
+        self._widened: set[PathNode] = set()  # a narrow trace cannot settle these
+        self._led_to: set[PathNode] = set()  # these have a line, if only for the time being
+        self._wide_events = 0
+        self.registrations = Registrations()
         self._others_running = False
         self._files: dict[str, None] = {}
         self._ran: set[tuple[str, int]] = set()
@@ -56,7 +62,7 @@ class FollowUp:
 
     def restart(self) -> None:
         self.stop()
-        for known in (self._open, self._traced, self._settled):
+        for known in (self._open, self._traced, self._settled, self._widened, self._led_to):
             known.clear()
 
     def stop(self) -> None:
@@ -77,7 +83,8 @@ class FollowUp:
         tracer.end_step()
         self._traced.update(self._open.keys())
         waiting = any(
-            place not in tracer.hits
+            not tracer.additions[place].lasting()
+            and place not in tracer.refilled
             and place not in tracer.dropped
             and self._traced[place] < _TRACED_STEPS
             and (suspect.container or self._traced[place] > 1)  # a variable's store has no probe
@@ -91,36 +98,35 @@ class FollowUp:
         tracer = self._tracer
         self.stop()
         if tracer is not None:
+            self._wide_events += tracer.wide * tracer.events
             self._ran.update(tracer.ran)
             self._files.update(dict.fromkeys(file for file, _ in tracer.ran))
             self._meters.allocated.update(tracer.allocated)
         self._meters.record(last_chance)
         if not self._open:
             return
-        from leakscope._capture.trace.storing_line import StoreFinder
+        from leakscope._capture.trace.blame import Blame, Blamed
 
-        finder = StoreFinder(self.sources(), self._recording.step)
+        blame = Blame(self.sources(), self._recording.step)
         for place, suspect in list(self._open.items()):
-            store = None
-            if tracer and place in tracer.refilled:
-                store = finder.refilled(suspect, tracer.refilled[place])
-            elif tracer and finder.replaces(suspect, tracer.dropped.get(place)):
-                store = finder.refilled(suspect, tracer.dropped[place])
-            elif tracer and place in tracer.hits:
-                hit = tracer.hits[place].most_common(1)[0][0]
-                store = finder.from_hit(suspect, hit, self._others_running)
-            elif tracer:
-                store = finder.from_lines_run(suspect, tracer.ran.keys())
-            if store is None and (last_chance or self._traced[place] >= _TRACED_STEPS):
-                store = finder.from_source(suspect)
-            elif store is None:
+            blamed = blame.from_trace(suspect, tracer) if tracer else None
+            if blamed is None and (last_chance or self._traced[place] >= _TRACED_STEPS):
+                blamed = Blamed(None if place in self._led_to else blame.from_source(suspect))
+            if blamed is None:
+                if self._traced[place] > 1 and (suspect.library_file or self._others_running):
+                    self._widened.add(place)  # it may be a variable of theirs, which has no probe
                 continue
-            del self._open[place]
-            self._settled.add(place)
-            if store is not None:
+            if blamed.final or self._wide_events >= _MOST_WIDE_EVENTS:
+                del self._open[place]
+                self._settled.add(place)
+            elif place not in self._widened:
+                self._widened.add(place)
+                self._traced[place] = 0
+            if blamed.store is not None:
+                self._led_to.add(place)
                 for edge in (place, *suspect.leaves):
                     self._snapshotter.declare(edge)
-                self.stores.add(place, store)
+                self.stores.add(place, blamed.store)
 
     def sources(self) -> Sources:
         from leakscope._capture.source.syntax import Sources
@@ -146,7 +152,12 @@ class FollowUp:
         if self._open or self._meters.devices:
             probes = [p for place in self._open for p in probes_for(place, walker.tallies, layouts)]
             meters = self._meters.readers()
-            self._tracer = Tracer(self._recording.user_code, self._ages, probes + arrivals, meters)
+            wide = bool(meters or self._widened & self._open.keys())
+            wide &= self._wide_events < _MOST_WIDE_EVENTS
+            registrations = self.registrations if meters else None
+            self._tracer = Tracer(
+                self._recording.user_code, self._ages, probes + arrivals, meters, wide, registrations
+            )
         worker_bytes = sum(worker.private_bytes for worker in host.workers)
         if host.workers and not self._datasets_read:
             self._worker_bytes = min(worker_bytes, self._worker_bytes or worker_bytes)

@@ -1,33 +1,57 @@
-"""Line events from the user's code on one thread, by whichever means this Python has."""
+"""Line events, by whichever means this Python has.
+
+A narrow trace hears of the user's code on one thread. A wide one hears of libraries too, and of
+every thread.
+"""
 
 from __future__ import annotations
 
 import sys
 import threading
+import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from inspect import CO_COROUTINE
+from threading import get_ident
 from types import CodeType, FrameType
 from typing import Any
 
 from leakscope._capture.base.faults import from_signal_handler
-from leakscope._capture.base.frames import asks_for_locals, is_function, read_locals
-from leakscope._capture.base.torch_private import set_eval_frame, uncompiled
+from leakscope._capture.base.frames import (
+    asks_for_locals,
+    is_function,
+    local_trace,
+    read_locals,
+    set_local_trace,
+)
+from leakscope._capture.base.installed import is_library
+from leakscope._capture.base.torch_private import set_eval_frame, uncompiled, undisturbed
 from leakscope._capture.base.usercode import UserCode
+from leakscope._capture.trace.other_threads import share_trace
 
-Callback = Callable[[FrameType, bool], None]  # a frame, and whether it is being left
+Callback = Callable[[FrameType, bool, object], None]  # a frame, whether it is left, and with what
 _monitoring: Any = getattr(sys, "monitoring", None)
 _SPARE_TOOL_IDS = (4, 3)
+# What these return, a task or a hook's handle, has its effect long after the line that asked.
+_HANDOVERS = frozenset({
+    "create_task", "ensure_future", "register_hook", "_register_hook",
+    "register_post_accumulate_grad_hook",
+})  # fmt: skip
+_PAUSE_SECONDS, _MOST_PAUSES = 0.001, 100
 
 
 class LineEvents:
     """`callback` must not raise, and must never read a frame's `f_locals`."""
 
-    def __init__(self, user_code: UserCode, callback: Callback) -> None:
-        self._user_code, self._callback = user_code, callback
-        self._thread = threading.get_ident()
+    def __init__(self, user_code: UserCode, callback: Callback, wide: bool = False) -> None:
+        self._user_code, self._callback, self._wide = user_code, callback, wide
+        self._thread = self._running = get_ident()
         self._tool: int | None = None
         self._trace: Any = None
+        self._withdraw: Callable[[], None] | None = None
         self._stopped = False
+        self.every_thread = False
+        self.switches = 0  # from one thread to another, as far as they are heard of
 
     def start(self, others_running: bool) -> bool:
         started = self._start(others_running)
@@ -48,28 +72,45 @@ class LineEvents:
         self._start_tracing()
         return True
 
+    def _follows(self, code: CodeType) -> bool:
+        if self._user_code.owns(code.co_filename):
+            return True
+        if not self._wide:
+            return False
+        if sys.version_info < (3, 11):
+            shares = (code.co_cellvars or code.co_freevars) and threading.active_count() > 1
+            if shares or "locals" in code.co_names:
+                return False
+        task_may_begin = code.co_flags & CO_COROUTINE
+        return bool(task_may_begin or code.co_name in _HANDOVERS) or is_library(
+            self._user_code, code.co_filename
+        )
+
+    def _note_thread(self) -> None:
+        if (thread := get_ident()) != self._running:
+            self._running = thread
+            self.switches += 1
+
     def stop(self) -> None:
         self._stopped = True
-        self._callback = lambda frame, leaving: None  # a paused generator may still call it
+        self._callback = lambda *_: None  # a paused generator may still call it
         if self._tool is not None:
             _monitoring.set_events(self._tool, 0)
             for event in self._events():
                 _monitoring.register_callback(self._tool, event, None)
             _monitoring.free_tool_id(self._tool)
             self._tool = None
-        trace = self._trace
-        if trace is not None and threading.get_ident() == self._thread:
-            if sys.gettrace() is trace:
-                sys.settrace(None)
-            # A signal handler or a finaliser can stop us from inside our own callback.
-            stack = traceback.walk_stack(sys._getframe(1))
-            inside = any(frame.f_code is trace.__code__ for frame, _ in stack)
-            for frame in self._user_code.frames(sys._getframe(1)):
-                if frame.f_trace is trace:
-                    frame.f_trace = None
-                    if sys.version_info < (3, 11) and is_function(frame) and not inside:
-                        read_locals(frame)  # for its clearing of the copy that tracing left
+        if (trace := self._trace) is None:
+            return
+        if threading.gettrace() is trace:
+            threading.settrace(None)
+        if sys.gettrace() is trace:
+            sys.settrace(None)
         self._trace = None
+        _release(sys._getframe(1), trace)
+        if self._withdraw is not None:
+            self._withdraw()
+            _release_others(trace)
 
     @staticmethod
     def _events() -> tuple[int, ...]:
@@ -78,19 +119,22 @@ class LineEvents:
         return events.PY_START, events.LINE, events.PY_RETURN, events.PY_YIELD, events.PY_UNWIND
 
     def _start_monitoring(self) -> bool:
-        self._tool = next((n for n in _SPARE_TOOL_IDS if _monitoring.get_tool(n) is None), None)
+        # What a narrow trace has switched off stays off for its tool, so a wide one takes another.
+        spare = _SPARE_TOOL_IDS[::-1] if self._wide else _SPARE_TOOL_IDS
+        self._tool = next((n for n in spare if _monitoring.get_tool(n) is None), None)
         if self._tool is None:
             return False
 
         def handler(leaving: bool, otherwise: object) -> Callable[..., object]:
             @uncompiled
-            def handle(code: CodeType, *_: object) -> object:
+            def handle(code: CodeType, _: object, value: object = None) -> object:
                 compiler = set_eval_frame(None)
                 try:
-                    if not self._user_code.owns(code.co_filename):
+                    self._note_thread()
+                    if not self._follows(code):
                         return otherwise
-                    if threading.get_ident() == self._thread:
-                        self._callback(sys._getframe(1), leaving)
+                    if self._wide or get_ident() == self._thread:
+                        self._callback(sys._getframe(1), leaving, value)
                     return None
                 except Exception as error:  # RecursionError, say, must not reach the user's line
                     if from_signal_handler(error):
@@ -104,19 +148,21 @@ class LineEvents:
         _monitoring.use_tool_id(self._tool, "leakscope")
         started, line, returned, yielded, unwound = self._events()
         for event in self._events():
-            otherwise = None if event == unwound else _monitoring.DISABLE
+            kept = event == unwound or (event == started and self._wide)
+            otherwise = None if kept else _monitoring.DISABLE
             _monitoring.register_callback(
                 self._tool, event, handler(event not in (started, line), otherwise)
             )
         _monitoring.set_events(self._tool, started | line | returned | yielded | unwound)
+        self.every_thread = self._wide
         return True
 
     def _start_tracing(self) -> None:
-        known = self._user_code.known
+        dull = {} if self._wide else self._user_code.known
 
         @uncompiled
-        def trace(frame: FrameType, event: str, _: object) -> Any:
-            if known.get(frame.f_code.co_filename) is False and self._trace is not None:
+        def trace(frame: FrameType, event: str, value: object) -> Any:
+            if dull.get(frame.f_code.co_filename) is False and self._trace is not None:
                 return None
             compiler = set_eval_frame(None)
             try:
@@ -124,11 +170,12 @@ class LineEvents:
                     if sys.gettrace() is trace:
                         sys.settrace(None)
                     return None
-                if not self._user_code.owns(frame.f_code.co_filename):
-                    return None
-                if event in ("line", "return"):
-                    self._callback(frame, event == "return")
-                return self._trace
+                self._note_thread()
+                if event == "call":
+                    return self._trace if self._follows(frame.f_code) else None
+                if event != "exception":
+                    self._callback(frame, event == "return", value)
+                return None  # which leaves the frame's trace function as it is
             except Exception as error:  # RecursionError, say, must not reach the user's line
                 if from_signal_handler(error):
                     raise
@@ -137,6 +184,55 @@ class LineEvents:
                 set_eval_frame(compiler)
 
         self._trace = trace
-        for frame in self._user_code.frames(sys._getframe(1)):
-            frame.f_trace = trace
+        self._claim(sys._getframe(1))
         sys.settrace(trace)
+        if self._wide and threading.gettrace() is None:
+            self._withdraw = share_trace()
+            if self._withdraw is not None:
+                threading.settrace(trace)
+                self.every_thread = True
+                for innermost in _other_stacks():
+                    self._claim(innermost)
+
+    def _claim(self, innermost: FrameType) -> None:
+        """Frames that began before the trace did."""
+        for frame in _stack(innermost):
+            if self._follows(frame.f_code) and local_trace(frame) is None:
+                set_local_trace(frame, self._trace)
+
+
+def _stack(innermost: FrameType) -> Iterator[FrameType]:
+    return (frame for frame, _ in traceback.walk_stack(innermost))
+
+
+def _other_stacks() -> list[FrameType]:
+    with undisturbed():
+        stacks = sys._current_frames()
+    del stacks[get_ident()]
+    return list(stacks.values())
+
+
+def _inside(innermost: FrameType, trace: Any) -> bool:
+    return any(frame.f_code is trace.__code__ for frame in _stack(innermost))
+
+
+def _release(innermost: FrameType, trace: Any) -> None:
+    inside = _inside(innermost, trace)  # a signal handler or a finaliser can stop us from there
+    for frame in _stack(innermost):
+        if local_trace(frame) is trace:
+            set_local_trace(frame, None)
+            if sys.version_info < (3, 11) and is_function(frame) and not inside:
+                read_locals(frame)  # for its clearing of the copy that tracing left
+
+
+def _release_others(trace: Any) -> None:
+    """A thread must first be out of `trace`: on its way out it writes back whatever a walk has
+    done to its frame's dict of variables, and a walk leaves that alone only in a traced frame.
+    """
+    for _ in range(_MOST_PAUSES):
+        if not any(_inside(innermost, trace) for innermost in _other_stacks()):
+            break
+        time.sleep(_PAUSE_SECONDS)
+    for innermost in _other_stacks():
+        if not _inside(innermost, trace):
+            _release(innermost, trace)

@@ -25,6 +25,7 @@ class Probe:
     read: Callable[[Any], Any]
     lengthens: bool
     value: Any = None
+    is_container: bool = False  # the target itself, as against the object that refers to it
 
 
 def _identity(value: object) -> tuple[int, int]:
@@ -45,7 +46,7 @@ def probes_for(
     container = tallies[suspect].items is not None and not suspect.linked
     if container:
         for target in tallies[suspect].objects[:_MOST_TARGETS]:
-            yield Probe(suspect, suspect, target, length_of, True)
+            yield Probe(suspect, suspect, target, length_of, True, is_container=True)
     digest = length_of if container else _identity  # a container may be replaced by a longer one
     for edge in [suspect] if container else suspect.lineage():
         if edge.parent in tallies and edge in tallies:

@@ -32,6 +32,7 @@ class Stores:
             for edit in store.edits:
                 self._versions.setdefault(edit.file, self._version(edit.file))
         else:
+            self._with_edits.pop(place, None)
             self._passes.forget(place)
         self._recording.append(store)
 

@@ -13,7 +13,8 @@ from leakscope._capture.source.dataflow import Flow, follow
 from leakscope._capture.source.expressions import Hop, Value, ValueFinder
 from leakscope._capture.source.patchable import exact_lines, real_name
 from leakscope._capture.source.syntax import Sources, Statement, parameters, targets_of
-from leakscope._capture.trace.tracer import Hit, Line
+from leakscope._capture.trace.additions import Hit
+from leakscope._capture.trace.positions import Line
 from leakscope._capture.walk.path_tree import PathNode, Tally
 from leakscope._capture.walk.references import Layouts, class_variables
 from leakscope._capture.walk.walker import Walker
@@ -39,6 +40,7 @@ class GrowingPath:
     hops: dict[PathNode, Hop] = field(default_factory=dict)
     has_graph: bool = False
     chained: bool = False
+    library_file: str | None = None  # where the path starts from a library's variable
 
     @property
     def name(self) -> str:
@@ -54,6 +56,9 @@ def describe(place: PathNode, walker: Walker, layouts: Layouts) -> GrowingPath:
     owner = walker.owners.get(place.lineage()[0])
     container = tallies[place].items is not None and not place.linked
     suspect = GrowingPath(place, container, owner.co_name if isinstance(owner, CodeType) else None)
+    if place.lineage()[0].role == "library":
+        file = owner.get("__file__") if type(owner) is dict else getattr(owner, "co_filename", None)
+        suspect.library_file = file if type(file) is str else None
     below = [each for each, tally in tallies.items() if tally.groups and place in each.lineage()]
     suspect.leaves = sorted(below, key=lambda leaf: -leaf.own)[:_MOST_LEAVES]
     suspect.has_graph = any(tallies[leaf].graph for leaf in suspect.leaves)
@@ -92,24 +97,23 @@ class StoreFinder:
     def __init__(self, sources: Sources, step: int) -> None:
         self._sources, self._step = sources, step
 
-    def from_hit(self, suspect: GrowingPath, hit: Hit, others_running: bool) -> Store:
-        locate = self._sources.user_code.locate_code
-        statement = self._sources.at(hit.line[0].co_filename, hit.line[1])
-        caller = hit.caller and self._sources.at(hit.caller[0].co_filename, hit.caller[1])
+    def from_hit(self, suspect: GrowingPath, hit: Hit, line: Line, plainly: bool) -> Store:
+        """`plainly` says that the line's own text names the holder."""
+        locate, call = self._sources.user_code.locate_code, hit.position.caller
+        statement = self._sources.at(line[0].co_filename, line[1])
+        caller = call and self._sources.at(call[0].co_filename, call[1])
         found = [*storings(statement)] if statement else []
         found = [storing for storing in found if storing.rebinds != suspect.container] or found
         named = [storing for storing in found if suspect.name in storing.names]
-        if others_running and not named:  # another thread may have stored while that line ran
-            if (likely := self.from_source(suspect)) is not None:
-                return likely
-            return Store(self._step, suspect.place.id, locate(*hit.line), observed=False)
         storing = (named or found)[0] if len(named or found) == 1 else None
-        if storing and storing.rebinds and suspect.container:
-            storing = None  # the container grew inside a call whose result this line assigns
+        assigns = storing and not isinstance(storing.statement.node, ast.Expr)
+        unclear = storing and storing.rebinds and (suspect.container or not plainly)
+        if assigns and (hit.position.library or unclear):
+            storing = None  # it grew inside a call whose result this line assigns
         if storing and not _stores_into(storing, suspect):
             storing = None
-        called_from = hit.caller and locate(*hit.caller)
-        return self._store(suspect, hit.edge, locate(*hit.line), called_from, storing, caller)
+        called_from = call and locate(*call)
+        return self._store(suspect, hit.edge, locate(*line), called_from, storing, caller)
 
     def refilled(self, suspect: GrowingPath, line: Line) -> Store:
         at = self._sources.user_code.locate_code(*line)

@@ -1,31 +1,31 @@
-"""A traced step: after each line of the user's code, ask the probes whether that line stored."""
+"""A traced step: after each line, ask the probes whether that line stored."""
 
 from __future__ import annotations
 
+import _thread
 import sys
+import threading
 from collections import Counter, defaultdict
 from collections.abc import Callable
-from types import CodeType, FrameType
-from typing import NamedTuple
+from types import FrameType
+from typing import Any
 
 import torch
 
 from leakscope._capture.base.faults import from_signal_handler
 from leakscope._capture.base.torch_private import sequence_nr
 from leakscope._capture.base.usercode import UserCode
+from leakscope._capture.trace.additions import Additions, Hit, entry_ids
 from leakscope._capture.trace.line_events import LineEvents
+from leakscope._capture.trace.positions import NOWHERE, Line, Position, Positions, in_event_loop
 from leakscope._capture.trace.probes import Probe
+from leakscope._capture.trace.registrations import Registrations
 from leakscope._capture.walk.node_ages import NodeAges
 from leakscope._capture.walk.path_tree import PathNode
 
-Line = tuple[CodeType, int]
 _MOST_EVENTS = 20_000  # in a step, so that a tight Python loop is not slowed for long
-
-
-class Hit(NamedTuple):
-    edge: PathNode
-    line: Line
-    caller: Line | None  # set if the line's function was called during the step
+_MOST_WIDE_EVENTS = 50_000
+_LONGEST_WAIT = 0.05  # seconds, for another thread's poll, which a finaliser may hold up
 
 
 class Tracer:
@@ -35,75 +35,116 @@ class Tracer:
         ages: NodeAges,
         probes: list[Probe],
         meters: dict[str, Callable[[], int | None]],
+        wide: bool = False,
+        registrations: Registrations | None = None,
     ) -> None:
         """`meters` read a device's bytes in use, to learn what each line allocates."""
-        self._user_code, self._ages = user_code, ages
-        self._probes, self._meters = probes, meters
+        self._user_code, self._ages, self.wide = user_code, ages, wide
+        self._probes, self._meters, self._registrations = probes, meters, registrations
         self._holds = Counter(id(probe.target) for probe in probes)
+        self._entries: dict[int, set[int]] = {}  # of the containers, by id
         self._levels: dict[str, int] = {}
-        self._events = LineEvents(user_code, self._on_event)
-        self._line: Line | None = None
-        self._caller: Line | None = None
-        self._outer: set[CodeType] = set()
-        self._allowance = _MOST_EVENTS
-        self.hits: defaultdict[PathNode, Counter[Hit]] = defaultdict(Counter)
+        self._events = LineEvents(user_code, self._on_event, wide)
+        self._positions = Positions(user_code, wide)
+        self._lock = threading.RLock()
+        self._thread = threading.get_ident()
+        self._at: dict[int, Position] = {}  # by thread
+        self._latest = NOWHERE  # of whichever thread was heard from last
+        self._switches = 0
+        self._most = self._allowance = _MOST_WIDE_EVENTS if wide else _MOST_EVENTS
+        self.events = 0
+        self.additions: defaultdict[PathNode, Additions] = defaultdict(Additions)
         self._emptied: dict[PathNode, Line] = {}
         self.refilled: dict[PathNode, Line] = {}  # containers that one step empties and fills again
         self.dropped: dict[PathNode, Line] = {}  # containers that the program let go of
         self.ran: dict[tuple[str, int], None] = {}
+        self.ran_in_libraries: dict[tuple[str, int], Position] = {}
         self.allocated: Counter[tuple[str, Line]] = Counter()
 
     def start(self, others_running: bool) -> bool:
-        frames = self._user_code.frames(sys._getframe(1))
-        self._outer = {frame.f_code for frame in frames}
-        self._line = _line_of(frames[-1]) if frames else None
+        self._thread = threading.get_ident()
+        self._positions.outer = {frame.f_code for frame in self._user_code.frames(sys._getframe(1))}
         self._ages.forget_lines()
-        self._ages.begin_line(sequence_nr(), self._line)
-        self._poll(blame=False)
+        self._poll(None)
+        self._meter(None)
+        self._move(self._positions.of(sys._getframe(1)))
         return self._events.start(others_running)
 
     def end_step(self) -> None:
-        if self._allowance > 0:
-            self._poll()
-        self.refilled.update((p, line) for p, line in self._emptied.items() if p in self.hits)
-        self._emptied.clear()
-        self._allowance = _MOST_EVENTS
+        if not self._lock.acquire(timeout=_LONGEST_WAIT):
+            return
+        try:
+            if self._allowance > 0:
+                self._poll(self._blamed())
+                self._meter(self._latest.line)
+            for place, line in self._emptied.items():
+                if self.additions[place].hits:
+                    self.refilled[place] = line
+            self._emptied.clear()
+            for additions in self.additions.values():
+                additions.end_step()
+            self._allowance = self._most
+        finally:
+            self._lock.release()
 
     def stop(self) -> None:
         self._events.stop()
-        self._probes, self._meters = [], {}
+        self._probes, self._meters, self._allowance = [], {}, 0
+        if self._lock.acquire(timeout=_LONGEST_WAIT):  # another thread may be in its last poll
+            self._lock.release()
         self._ages.begin_line(sequence_nr(), None)
 
-    def _on_event(self, frame: FrameType, leaving: bool) -> None:
+    def _on_event(self, frame: FrameType, leaving: bool, value: object) -> None:
         self._allowance -= 1
         if self._allowance <= 0:
-            self._line = None
-            self._probes.clear()  # unasked, they would not let go of their targets
+            self._at, self._latest = {}, NOWHERE
+            self._probes = []  # unasked, they would not let go of their targets
+            return
+        if not self._lock.acquire(timeout=_LONGEST_WAIT):
+            self._allowance = 0
             return
         try:
-            self._poll()
-            current = self._user_frame(frame.f_back) if leaving else frame
+            self.events += 1
+            self._poll(self._blamed())
             if leaving:  # so it is no frame that outlasts the step, whatever it seemed at first
-                self._outer.discard(frame.f_code)
-            self._line = current and _line_of(current)
-            self._caller = None
-            if current is not None and self._line is not None:
-                self.ran[current.f_code.co_filename, self._line[1]] = None
-                if current.f_code not in self._outer:
-                    self._caller = (outer := self._user_frame(current.f_back)) and _line_of(outer)
-            self._ages.begin_line(sequence_nr(), self._line)
+                self._positions.outer.discard(frame.f_code)
+            position = self._positions.of(frame.f_back if leaving else frame)
+            if (
+                value is not None
+                and self.wide
+                and not self._user_code.owns(frame.f_code.co_filename)
+            ):
+                self._positions.note_returned(value, position)
+                if self._registrations is not None:
+                    self._registrations.note_returned(value, position)
+            if position.line != self._latest.line:
+                self._meter(self._latest.line)
+            self._move(position)
         except Exception as error:  # it would surface in the user's line; better an unknown store
             if from_signal_handler(error):
                 raise
             self._allowance = 0
+        finally:
+            self._lock.release()
 
-    def _user_frame(self, frame: FrameType | None) -> FrameType | None:
-        while frame is not None and not self._user_code.owns(frame.f_code.co_filename):
-            frame = frame.f_back
-        return frame
+    def _move(self, position: Position) -> None:
+        thread = threading.get_ident()
+        self._at[thread] = self._latest = position
+        if line := position.line:
+            self.ran[line[0].co_filename, line[1]] = None
+        if library := position.library:
+            self.ran_in_libraries[library[0].co_filename, library[1]] = position
+        if thread == self._thread:  # each thread numbers its own graph nodes
+            self._ages.begin_line(sequence_nr(), line)
 
-    def _poll(self, blame: bool = True) -> None:
-        line = self._line if blame else None
+    def _blamed(self) -> Position:
+        """A thread that is only starting has done nothing yet, but the one that woke it has."""
+        own = self._at.get(threading.get_ident(), NOWHERE)
+        return self._latest if own == NOWHERE else own
+
+    def _poll(self, position: Position | None) -> None:
+        """`position` is where the program has been since the last poll, and None at the first."""
+        since, self._switches = self._switches, self._events.switches
         with torch._C.DisableTorchFunction():
             for probe in self._probes:
                 if probe.target is None:
@@ -111,20 +152,36 @@ class Tracer:
                 if sys.getrefcount(probe.target) <= 1 + self._holds[id(probe.target)]:
                     self._holds[id(probe.target)] -= 1
                     probe.target = None  # the program has let go of it, and so must we
-                    if line and probe.lengthens:
-                        self.dropped.setdefault(probe.suspect, line)
+                    if position and position.line and probe.lengthens:
+                        self.dropped.setdefault(probe.suspect, position.line)
                     continue
                 before, probe.value = probe.value, probe.read(probe.target)
-                if line and probe.lengthens and before and probe.value == 0:
-                    self._emptied[probe.suspect] = line
-                if line and (probe.value > before if probe.lengthens else probe.value != before):
-                    self.hits[probe.suspect][Hit(probe.edge, line, self._caller)] += 1
+                if probe.value != before:
+                    self._changed(probe, before, position, self._is_certain(since))
+        if self._registrations is not None:
+            self._registrations.poll(position or NOWHERE)
+
+    def _is_certain(self, switches: int) -> bool:
+        if self._events.every_thread:
+            return self._events.switches == switches
+        return not _thread._count() and (self.wide or not in_event_loop())
+
+    def _changed(self, probe: Probe, before: Any, position: Position | None, certain: bool) -> None:
+        additions, hit = self.additions[probe.suspect], None
+        if position is not None and (not probe.lengthens or probe.value > before):
+            hit = Hit(probe.edge, position, certain)
+            additions.hits[hit] += 1
+        if position and position.line and probe.lengthens and probe.value == 0:
+            self._emptied[probe.suspect] = position.line
+        if probe.is_container:
+            key, entries = id(probe.target), entry_ids(probe.target)
+            if position is not None:
+                additions.resized(key, probe.value - before, self._entries[key], entries, hit)
+            self._entries[key] = entries
+
+    def _meter(self, line: Line | None) -> None:
         for device, meter in self._meters.items():
             if (level := meter()) is not None:
                 if line:
                     self.allocated[device, line] += level - self._levels.get(device, level)
                 self._levels[device] = level
-
-
-def _line_of(frame: FrameType) -> Line:
-    return frame.f_code, frame.f_lineno or frame.f_code.co_firstlineno

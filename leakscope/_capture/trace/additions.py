@@ -1,0 +1,67 @@
+"""Which of the lines that add to a holder add what stays.
+
+Entries are known by their ids, and only those at a container's two ends are followed.
+"""
+
+from __future__ import annotations
+
+from collections import Counter, deque
+from itertools import islice
+from typing import Any, NamedTuple
+
+from leakscope._capture.trace.positions import Position
+from leakscope._capture.walk.path_tree import PathNode
+
+_ENTRIES_AT_AN_END = 128
+
+
+class Hit(NamedTuple):
+    edge: PathNode
+    position: Position
+    certain: bool  # no other thread or task can have made the change
+
+
+def entry_ids(container: Any) -> set[int]:
+    kind = type(container)
+    base: Any = next((each for each in (dict, list, deque, set) if issubclass(kind, each)), None)
+    if base is None:
+        return set()
+    ends = [base.__iter__] if base is set else [base.__iter__, base.__reversed__]
+    found: set[int] = set()
+    for end in ends:
+        try:
+            found.update(map(id, islice(end(container), _ENTRIES_AT_AN_END)))
+        except RuntimeError:  # another thread has just changed it
+            continue
+    return found
+
+
+class Additions:
+    """What a trace has seen of one suspect."""
+
+    def __init__(self) -> None:
+        self.hits: Counter[Hit] = Counter()
+        self._entries: dict[tuple[int, int], tuple[Hit, int]] = {}  # by container and entry
+        self._step = self._gain = 0
+        self._shrank = False
+
+    def resized(
+        self, container: int, change: int, before: set[int], after: set[int], hit: Hit | None
+    ) -> None:
+        self._gain += change
+        if change < 0:
+            self._shrank = True
+            for entry in before - after:
+                self._entries.pop((container, entry), None)
+        elif hit is not None:
+            self._entries.update({(container, new): (hit, self._step) for new in after - before})
+
+    def end_step(self) -> None:
+        self._step += 1
+
+    def lasting(self) -> list[Hit]:
+        """The most frequent first. Empty while it is too early to tell."""
+        hits = self.hits
+        if self._shrank and (len({hit.position for hit in hits}) > 1 or self._gain <= 0):
+            hits = Counter(hit for hit, step in self._entries.values() if step < self._step - 1)
+        return [hit for hit, _ in hits.most_common()]

@@ -1,0 +1,88 @@
+"""Choosing, among what a trace saw, the line to blame for a suspect.
+
+A narrow trace settles it if the line that it caught visibly stores into the holder. Any other line
+may only have called a library, or waited for a thread or a task, and a wide trace must follow.
+"""
+
+from __future__ import annotations
+
+import re
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from leakscope._capture.base.installed import locate_in_library
+from leakscope._capture.source.assignments import storings, storings_into
+from leakscope._capture.source.syntax import Sources
+from leakscope._capture.trace.additions import Hit
+from leakscope._capture.trace.storing_line import GrowingPath, StoreFinder
+from leakscope._capture.trace.tracer import Tracer
+from leakscope._model.records import Store
+
+
+class Blamed(NamedTuple):
+    store: Store | None
+    final: bool = True
+
+
+class Blame:
+    def __init__(self, sources: Sources, step: int) -> None:
+        self._sources, self._step = sources, step
+        self._finder = StoreFinder(sources, step)
+
+    def from_trace(self, suspect: GrowingPath, tracer: Tracer) -> Blamed | None:
+        finder, place = self._finder, suspect.place
+        if place in tracer.refilled:
+            return Blamed(finder.refilled(suspect, tracer.refilled[place]))
+        if finder.replaces(suspect, tracer.dropped.get(place)):
+            return Blamed(finder.refilled(suspect, tracer.dropped[place]))
+        if tracer.additions[place].hits:
+            return self._from_hits(suspect, tracer.additions[place].lasting(), tracer.wide)
+        if hit := self._assignment_in_library(suspect, tracer):
+            return self._from_hits(suspect, [hit], tracer.wide)
+        store = finder.from_lines_run(suspect, tracer.ran.keys())
+        return Blamed(store) if store else None
+
+    def from_source(self, suspect: GrowingPath) -> Store | None:
+        return self._finder.from_source(suspect)
+
+    def _from_hits(self, suspect: GrowingPath, hits: list[Hit], wide: bool) -> Blamed | None:
+        placed = [hit for hit in hits if hit.position.line or hit.position.library]
+        if not placed:
+            return Blamed(None, final=False) if hits and not wide else None
+        hit = next((h for h in placed if h.certain or self._names(suspect, h)), placed[0])
+        named = self._names(suspect, hit)
+        store = self._bare(suspect, hit, observed=hit.certain or named)
+        if store.observed and (line := hit.position.line):
+            store = replace(self._finder.from_hit(suspect, hit, line, named), library=store.library)
+        elif not store.observed:
+            store = self._finder.from_source(suspect) or store
+        return Blamed(store, final=named or wide)
+
+    def _names(self, suspect: GrowingPath, hit: Hit) -> bool:
+        """Whether the line's own text puts something into the holder."""
+        line = hit.position.library or hit.position.line
+        statement = line and self._sources.at(line[0].co_filename, line[1])
+        names = {suspect.name, *re.findall(r"[A-Za-z_]\w*", hit.edge.label)}
+        return bool(statement and any(names & {*each.names[-1:]} for each in storings(statement)))
+
+    def _bare(self, suspect: GrowingPath, hit: Hit, observed: bool) -> Store:
+        user_code, (line, inner, _) = self._sources.user_code, hit.position
+        library = inner and locate_in_library(user_code, *inner)
+        at = user_code.locate_code(*line) if line else library
+        assert at is not None
+        return Store(self._step, suspect.place.id, at, observed, library=library, unasked=not line)
+
+    def _assignment_in_library(self, suspect: GrowingPath, tracer: Tracer) -> Hit | None:
+        """A library's variable has no probe, so its store is the assignment to it that ran."""
+        root, file = suspect.place.lineage()[0], suspect.library_file
+        if file is None or not tracer.wide:
+            return None
+        statements = self._sources.of(file)
+        for storing in storings_into(statements, root.label.rpartition(".")[2], rebinds=False):
+            statement = storing.statement
+            if suspect.function in (None, statement.function_name):
+                for line in statement.lines:
+                    if position := tracer.ran_in_libraries.get((file, line)):
+                        return Hit(root, position, certain=False)
+        return None
