@@ -218,12 +218,14 @@ class Allocation(Record, frozen=True):
 
 
 class DatasetSuspect(Record, frozen=True):
-    """An attribute of a dataset that could make its workers grow, read from the source."""
+    """What could make a loader's workers grow, read from the source unless `seen`."""
 
     holder: str
     copied: bool  # many Python objects that a fork copies on reading; else a cache
     items: int = 0
     at: Location | None = None
+    seen: bool = False  # to grow, from inside a worker; the fastest comes first
+    store: Store | None = None  # as traced there
 
 
 class Mark(Record, frozen=True):

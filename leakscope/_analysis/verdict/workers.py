@@ -52,6 +52,9 @@ def worker_growth(history: History) -> Finding | Note | None:
     copied = trend.slope(steps[shape.onset :], anonymous[shape.onset :]) < shape.rate / 2
     suspects = [each for each in run.all(DatasetSuspect) if each.copied == copied]
     suspect = max(suspects, key=lambda each: (each.at is not None, each.items), default=None)
+    if not copied and (seen := [each for each in suspects if each.seen]):
+        suspects, suspect = seen, seen[0]
+    store = suspect.store if suspect else None
     holder = suspect.holder if suspect else None
     if holder and any(pattern in holder for pattern in run.header.ignore):
         pace = f"{size(shape.rate)}/{unit_of(run)}"
@@ -68,7 +71,7 @@ def worker_growth(history: History) -> Finding | Note | None:
         fix=fix,
         fingerprint=fingerprint(f"workers {holder}"),
         summary=summary,
-        stored_at=suspect.at if suspect else None,
+        stored_at=store.at if store else suspect.at if suspect else None,
         holder_detail=f"likely; in {plural(count, 'DataLoader worker')}",
         other_holders=tuple(each.holder for each in suspects if each.holder != holder)[:4],
         keeps=f"{size(private[-1] / count)} of private memory in each worker now",

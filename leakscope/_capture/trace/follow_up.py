@@ -60,6 +60,11 @@ class FollowUp:
     def tracing(self) -> bool:
         return self._tracer is not None
 
+    @property
+    def pending(self) -> bool:
+        """Whether some suspect still lacks its line."""
+        return bool(self._open)
+
     def restart(self) -> None:
         self.stop()
         for known in (self._open, self._traced, self._settled, self._widened, self._led_to):

@@ -69,6 +69,7 @@ class Roots:
         self._user_modules: list[str] = []
         self._home: str | None = None
         self.current_pass: Callable[[], Any] = lambda: None
+        self.first: list[Variables] = []  # roots that come before the program's own
         self.barrier: set[int] = set()  # ids of module namespaces, which no walk wanders into
         # Library state in which a census saw growth: names of modules, classes, and code objects
         # of running functions.
@@ -79,7 +80,7 @@ class Roots:
         self._learn_modules()
         if self._home is None and frames:
             self._home = str(frames[-1].f_globals.get("__name__"))
-        groups: list[Variables] = []
+        groups = list(self.first)
         met: set[int] = set()
         for frame in frames:
             groups += self._of_globals(frame.f_globals, met)
