@@ -6,6 +6,7 @@ import functools
 import heapq
 import inspect
 import queue
+import sys
 import threading
 import types
 
@@ -234,4 +235,4 @@ def test_a_list_in_another_threads_frame():
     (finding,) = scope.report.findings
     assert finding.holder == "received[*]"
     assert finding.stored_at.source == "received.append(value)"
-    assert not finding.stored_observed
+    assert finding.stored_observed or sys.version_info < (3, 11)

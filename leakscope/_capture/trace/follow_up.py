@@ -161,7 +161,12 @@ class FollowUp:
             wide &= self._wide_events < _MOST_WIDE_EVENTS
             registrations = self.registrations if meters else None
             self._tracer = Tracer(
-                self._recording.user_code, self._ages, probes + arrivals, meters, wide, registrations
+                self._recording.user_code,
+                self._ages,
+                probes + arrivals,
+                meters,
+                wide,
+                registrations,
             )
         worker_bytes = sum(worker.private_bytes for worker in host.workers)
         if host.workers and not self._datasets_read:
