@@ -24,6 +24,8 @@ from leakscope._capture.base import threads
 from leakscope._capture.base.faults import from_signal_handler
 from leakscope._capture.base.sensor import Recording, Sensor
 from leakscope._capture.base.torch_private import undisturbed
+from leakscope._capture.counters.host import read_worker
+from leakscope._capture.workers.our_share import as_ours, shared_page
 from leakscope._model.records import DatasetSuspect
 from leakscope._units import MIB
 
@@ -69,6 +71,7 @@ def _before_fork() -> None:
             if threads.unless(threads.WORK, bool, None) is not threads.REFUSED:
                 sensor = _watching[-1]
                 sensor.page = sensor.page or mmap.mmap(-1, _PAGE_BYTES)
+                shared_page()
                 _armed.append(sensor)
 
 
@@ -120,13 +123,13 @@ class _Watch:
 
     def _advance(self, fetcher: Any) -> bool:
         """Returns whether it is over."""
-        if self._inquiry is None:
-            if not self._keeps_rising():
-                return False
+        if self._inquiry is None and not self._keeps_rising():
+            return False
+        with as_ours(read_worker):
             from leakscope._capture.worker_inquiry import WorkerInquiry
 
-            self._inquiry = WorkerInquiry(self._recording)
-        suspects = self._inquiry.advance(fetcher)
+            self._inquiry = self._inquiry or WorkerInquiry(self._recording)
+            suspects = self._inquiry.advance(fetcher)
         if suspects is None:
             return False
         answer = msgspec.json.encode(suspects)

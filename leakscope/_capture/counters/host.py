@@ -16,6 +16,7 @@ import psutil
 import torch
 
 from leakscope._capture.base.torch_private import undisturbed
+from leakscope._capture.workers.our_share import less_ours
 from leakscope._model.records import HostState, Worker
 from leakscope._units import KIB, MIB
 
@@ -134,7 +135,7 @@ def _memory() -> tuple[int | None, int | None]:
     return available, total
 
 
-def _worker(pid: int) -> Worker | None:
+def read_worker(pid: int) -> Worker | None:
     with contextlib.suppress(OSError, KeyError):
         memory = _statistics(f"/proc/{pid}/smaps_rollup")
         # A batch is private to its worker until the main process maps it, but is no growth.
@@ -170,7 +171,7 @@ def host_state(worker_pids: list[int], prefetched: int | None, maps_shm: bool) -
         shm_total_bytes=shm_total,
         open_files=open_files,
         open_files_limit=open_files_limit if open_files_limit and open_files_limit > 0 else None,
-        workers=tuple(filter(None, map(_worker, worker_pids))),
+        workers=tuple(map(less_ours, filter(None, map(read_worker, worker_pids)))),
         process_group=torch.distributed.is_available() and torch.distributed.is_initialized(),
         prefetched_batches=prefetched,
     )
