@@ -20,6 +20,7 @@ from leakscope._errors import LeakscopeError, warn
 from leakscope._exits import closing, open_scopes, opened
 from leakscope._header import describe_run
 from leakscope._model.records import End, Header, Mark, Notice
+from leakscope._model.results import Finding
 from leakscope._model.run import Run
 from leakscope._options import RUN_SUFFIX, Options
 from leakscope._report import Report
@@ -53,6 +54,7 @@ class Scope:
         self._opening = threading.RLock()
         self._pass: weakref.ref[Pass[Any]] | None = None
         self._next_announcement = _FIRST_ANNOUNCEMENT
+        self._alerted: Finding | None = None
         self._final: Report | None = None
         self._paths: list[Path] = []
         if not self._disabled:
@@ -178,7 +180,7 @@ class Scope:
                 return
             self._recorder.stop_after = self._stop_after
             if not self._options.quiet:
-                self._recorder.on_growth = self._announce
+                self._recorder.on_snapshot = self._announce
 
     def _give_up(self, error: Exception) -> None:
         if from_signal_handler(error):
@@ -213,19 +215,27 @@ class Scope:
         if (recorder := self._recorder) is not None:
             recorder.end_step()
 
-    def _announce(self) -> None:
+    def _announce(self, grew: bool) -> None:
         recorder = self._recorder
         if recorder is None or recorder.step < self._next_announcement:
             return
-        self._next_announcement = int(recorder.step * 1.3)
-        from leakscope._render.wording import announcement
+        if not grew and self._alerted is None:
+            return
+        self._next_announcement = int(recorder.step * (1.3 if self._alerted is None else 2))
+        from leakscope._render.wording import announcement, withdrawal
 
         run = self._run_so_far()
-        diagnosis = diagnose(run)
-        if finding := worth_announcing(run, diagnosis, self._epoch_steps_left()):
-            recorder.on_growth = None
+        diagnosis, text = diagnose(run), ""
+        if self._alerted is not None:
+            if all(each.fingerprint != self._alerted.fingerprint for each in diagnosis.findings):
+                text, self._alerted = withdrawal(self._alerted, diagnosis), None
+        elif finding := worth_announcing(run, diagnosis, self._epoch_steps_left()):
+            recorder.emit(Mark(recorder.step, "alert", finding.fingerprint))
+            text, self._alerted = announcement(finding, diagnosis), finding
+        if text:  # so that growth which comes and goes cannot fill the log
+            self._next_announcement = 2 * recorder.step
             if sys.stderr is not None:  # or `print` would use the program's stdout
-                print(announcement(finding, diagnosis), file=sys.stderr, flush=True)
+                print(text, file=sys.stderr, flush=True)
 
     def _epoch_steps_left(self) -> int | None:
         """0 where the loop shows no epochs, and None where their length is unknown."""

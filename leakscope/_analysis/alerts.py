@@ -1,33 +1,47 @@
-"""Whether a finding is sure enough to interrupt a running job's output with."""
+"""When a running job is told of a finding. The findings are the verdict's own."""
 
 from __future__ import annotations
 
+from itertools import pairwise
+
+from leakscope._analysis.kinds import KINDS
+from leakscope._analysis.kinds.graphs import GROWING_GRAPH
 from leakscope._analysis.series.units import saw_epoch_end
+from leakscope._model.records import Mark
 from leakscope._model.results import Diagnosis, Finding
 from leakscope._model.run import Run
 
-_GATHERED_BY_DESIGN = ("accumulated-tensors", "host-objects")
+_KINDS = {kind.name: kind for kind in KINDS}
 _SETTLED_STEPS = 50
-_UNKNOWN_EPOCH = 4  # times the steps so far
+_FEWEST_RISES = 7  # programs keep their best three or five of something
+_SOON = 4  # times the steps so far, which is also the guess for an epoch of unknown length
 
 
 def worth_announcing(
     run: Run, diagnosis: Diagnosis, epoch_steps_left: int | None
 ) -> Finding | None:
-    """Plain values are often gathered for an epoch, so they wait for its end unless it cannot come.
+    """Growth that the program may yet let go waits, unless memory would run out first.
 
     `epoch_steps_left` is 0 where the loop has no epochs, and None where their length is unknown.
     """
-    horizon = _UNKNOWN_EPOCH * run.steps if epoch_steps_left is None else epoch_steps_left
+    signs = [mark.text for mark in run.all(Mark) if mark.kind == "steps"]
     for finding in diagnosis.findings:
-        soon = finding.steps_left is not None and finding.steps_left < _UNKNOWN_EPOCH * run.steps
-        if finding.holder is None and run.steps < _SETTLED_STEPS and not soon:
-            continue  # with no holder to show, it may yet be a library's cache warming up
-        if (
-            finding.kind not in _GATHERED_BY_DESIGN
-            or epoch_steps_left == 0
-            or saw_epoch_end(run, finding.first_step)
-            or (finding.steps_left is not None and finding.steps_left < horizon)
-        ):
+        kind, horizon = _KINDS.get(finding.kind), _SOON * run.steps
+        if finding.stopped or finding.first_step >= run.steps:
+            waits = True  # a validation may let go of what it gathers when it ends
+        elif finding.holder is None or kind is None:
+            waits = finding.holder is None and run.steps < _SETTLED_STEPS  # a cache warming up?
+        elif kind.graphs:  # the passes may be the layers or time steps before one backward pass
+            waits = signs[-1:] == ["forward pass"] and kind is GROWING_GRAPH
+        else:  # plain values are often gathered for an epoch
+            waits = (
+                kind.by_design
+                and epoch_steps_left != 0
+                and not saw_epoch_end(run, finding.first_step)
+            )
+            rises = sum(after > before for (_, before), (_, after) in pairwise(finding.curve))
+            waits |= kind.by_design and rises < _FEWEST_RISES
+            horizon = epoch_steps_left or horizon
+        if not waits or (finding.steps_left is not None and finding.steps_left < horizon):
             return finding
     return None

@@ -8,13 +8,14 @@ one new.
 
 from collections.abc import Callable, Hashable
 
+from leakscope._analysis.kinds import KINDS
 from leakscope._model.comparison import Change, Comparison, Side
 from leakscope._model.results import Diagnosis, Finding
 
 # Rates of graph nodes and host objects are estimates, so two runs of the same code differ a little.
 _CLEAR_RATIO = 1.25
 _CLEAR_BYTES = 1024
-_GRAPH_KINDS = ("retained-graph", "growing-graph")  # found by counting nodes, at any size
+_GRAPH_KINDS = [kind.name for kind in KINDS if kind.graphs]  # found by counting nodes, at any size
 
 
 def _container(finding: Finding) -> Hashable:

@@ -3,48 +3,47 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from dataclasses import replace
 
+from leakscope._analysis import kinds
 from leakscope._analysis.cuda.summary import summarise
 from leakscope._analysis.failures.postmortem import examine
-from leakscope._analysis.growth.counters import DeviceCounter, other_host_counters, read_counters
-from leakscope._analysis.growth.cross_check import reconcile, smallest_visible
-from leakscope._analysis.growth.grouping import gather
-from leakscope._analysis.growth.paths import Growth, diffuse_growth, find_growth
-from leakscope._analysis.series import trend
+from leakscope._analysis.growth.counters import DeviceCounter, read_counters
+from leakscope._analysis.growth.gain import PATH, UNATTRIBUTED, Gain
+from leakscope._analysis.growth.measure import measure
+from leakscope._analysis.kinds import held
 from leakscope._analysis.series.snapshots import History
 from leakscope._analysis.series.units import unit_of
-from leakscope._analysis.verdict.decide import judge
+from leakscope._analysis.verdict import decide, notes
+from leakscope._analysis.verdict.exemptions import SMALLEST_IN_RSS, WARM_UP_WORTH
 from leakscope._analysis.verdict.forecast import with_forecasts
-from leakscope._analysis.verdict.unreachable import (
-    unless_flight_recorder,
-    unreached_finding,
-    with_host_share,
-)
-from leakscope._analysis.verdict.workers import private_bytes, worker_growth
 from leakscope._model.failures import Event
-from leakscope._model.records import Cost, End, Mark, Notice
+from leakscope._model.records import Cost, End, Mark
 from leakscope._model.results import Diagnosis, Finding, Note
 from leakscope._model.run import Run
-from leakscope._units import plural, size
 
-FEWEST_STEPS = 5
-_BEYOND_THE_COUNTER = ("fragmentation", "outside-allocator")
 _MOST_NOTES = 8  # of one kind
 
 
 def diagnose(run: Run) -> Diagnosis:
     history = History(run)
-    counters, cuda = read_counters(history), summarise(run)
+    counters, cuda = read_counters(history, run.devices), summarise(run)
+    entries = decide.enter(measure(history, counters, kinds.KINDS))
+    leaks = [entry.gain for entry in entries if entry.column == decide.LEAKING]
     room = {device: counter.room for device, counter in counters.items()}
-    results = _judge_growth(history, counters, room)
-    findings = with_forecasts([r for r in results if isinstance(r, Finding)], history, room)
-    findings = sorted([*findings, *cuda.findings], key=lambda each: -each.bytes_per_step)
-    notes = [result for result in results if isinstance(result, Note)]
-    notes += [*cuda.notes, *_blind_spots(history, counters)]
+    findings = with_forecasts(_findings(leaks), history, room)
+    growth = {device: _growth(counter, leaks) for device, counter in counters.items()}
+    accounts = decide.accounts(entries, growth)
+    unknown = [entry.gain for entry in entries if entry.column == decide.OPEN]
+    to_settle = "" if findings else notes.too_little_seen(history)
+    if not findings and any(
+        decide.is_open(each, run.header.threshold) for each in accounts.values()
+    ):
+        to_settle = to_settle or notes.to_settle(unknown[0])
+    remarks = [*filter(None, map(notes.note_on, entries)), *cuda.notes]
+    remarks += [*notes.blind_spots(history, set(counters)), *_withdrawn(run, findings)]
     failure, events = examine(run, tuple(findings))
     marks = [Event(m.step, m.kind, m.text) for m in run.all(Mark) if m.kind in ("epoch", "phase")]
-    growth = {device: _growth(history, counter, findings) for device, counter in counters.items()}
-    to_settle = "" if findings else _to_settle(history, notes)
     end, cost = run.last(End), run.last(Cost)
     return Diagnosis(
         verdict="leak" if findings else "inconclusive" if to_settle else "clean",
@@ -52,10 +51,11 @@ def diagnose(run: Run) -> Diagnosis:
         seconds=end.seconds if end else run.rows[-1].seconds if run.rows else 0.0,
         unit=unit_of(run),
         findings=tuple(findings),
-        notes=_trimmed(notes),
+        notes=_trimmed(remarks),
+        accounts=accounts,
         growth_bytes=growth,
         unattributed_bytes={
-            device: total - sum(_charged(finding, device) for finding in findings)
+            device: total - sum(gain.sizes.get(device, 0) for gain in leaks if _is_counted(gain))
             for device, total in growth.items()
         },
         failure=failure,
@@ -72,91 +72,56 @@ def diagnose(run: Run) -> Diagnosis:
     )
 
 
-def _judge_growth(
-    history: History, counters: dict[str, DeviceCounter], room: dict[str, int | None]
-) -> list[Finding | Note | None]:
-    run, growths = history.run, find_growth(history)
-    results = [worker_growth(history)]
-    witnesses = other_host_counters(history)
-    if diffuse := diffuse_growth(history, growths, run.header.threshold):
-        growths = [*(growth for growth in growths if growth.path != diffuse.path), diffuse]
-    unreached: list[Finding] = []
-    for counter in counters.values():
-        residue = reconcile(growths, counter, witnesses, run.header.threshold)
-        if residue is None or run.steps < 2 * FEWEST_STEPS:  # so early, it is warm-up
-            continue
-        if residue.shape == trend.GROWING:
-            unreached.append(unreached_finding(run, residue))
-        else:
-            pace = f"{size(residue.rate)}/{unit_of(run)}"
-            text = f"Memory on {residue.device} grows ever more slowly, lately by {pace}."
-            results.append(Note("undecided", text))
-    results += [unless_flight_recorder(each, history) for each in with_host_share(unreached)]
-    by_shape: defaultdict[str, list[Growth]] = defaultdict(list)
-    for growth in growths:
-        if growth.shape == trend.GROWING or growth.path not in history.library:
-            by_shape[growth.shape].append(growth)
-    for alike in by_shape.values():
-        results += [judge(suspect, room) for suspect in gather(run, alike)]
-    return results
+def _findings(leaks: list[Gain]) -> list[Finding]:
+    """Unreached device tensors come with graph nodes and objects on the host: one bug, not two."""
+    found = [
+        held.finding(g, g.suspect) if g.suspect else kinds.PATHLESS[g.source](g) for g in leaks
+    ]
+    unheld = [one for one, gain in zip(found, leaks, strict=True) if gain.source == UNATTRIBUTED]
+    lead, host = unheld[0] if unheld else None, next((f for f in unheld if f.device == "cpu"), None)
+    if (
+        lead
+        and host
+        and host.holder in (None, lead.holder)
+        and 2 * host.bytes_per_step <= lead.bytes_per_step
+    ):
+        others = (each for each in found if each is not host and each is not lead)
+        found = [replace(lead, host_bytes_held=host.bytes_held), *others]
+    return sorted(found, key=lambda each: (each.stopped, -each.bytes_per_step))
 
 
-def _charged(finding: Finding, device: str) -> int:
-    if finding.kind in _BEYOND_THE_COUNTER:
-        return 0
-    if finding.device == device:
-        return finding.bytes_held
-    return finding.host_bytes_held if device == "cpu" else 0
+def _is_counted(gain: Gain) -> bool:
+    """The host's figure takes in workers and mappings, and a GPU's is the allocator's alone."""
+    return gain.device == "cpu" or gain.source in (PATH, UNATTRIBUTED)
 
 
-def _growth(history: History, counter: DeviceCounter, findings: list[Finding]) -> int:
-    """What the counter gained after warm-up, plus what findings gained while it was not counted."""
-    start, last = counter.warm_up, counter.reading.steps[-1]
-    growth = counter.level(last) - counter.level(start)
-    for finding in findings:
-        if finding.curve and finding.bytes_held:
-            steps, gains = zip(*finding.curve, strict=True)
-            counted = trend.value_at(steps, gains, last) - trend.value_at(steps, gains, start)
-            growth += round(_charged(finding, counter.device) * (1 - counted / finding.bytes_held))
-    if counter.device == "cpu" and (pinned := history.run.reading("cpu.pinned")).steps:
-        growth += round(pinned.values[-1] - trend.value_at(pinned.steps, pinned.values, start))
-    if counter.device == "cpu" and any(finding.kind == "worker-growth" for finding in findings):
-        private = private_bytes(history)
-        growth += round(private[-1] - trend.value_at(history.steps, private, start))
-    return growth
+def _growth(counter: DeviceCounter, leaks: list[Gain]) -> int:
+    """What the counter gained after warm-up, plus what leaks gained where it did not count."""
+    start, end = counter.warm_up, counter.end
+    growth = counter.level(end) - counter.level(start)
+    for gain in filter(_is_counted, leaks):
+        inside = gain.by(end) - gain.by(start) if gain.source in (PATH, UNATTRIBUTED) else 0
+        growth += round(gain.sizes.get(counter.device, 0) * (1 - inside / max(1, gain.bytes)))
+    return growth + counter.history.reading(f"{counter.device}.pinned").gain_since(start + 1)
 
 
 def _smallest_leak(run: Run, counters: dict[str, DeviceCounter]) -> int | None:
-    sizes = [smallest_visible(counter, run.header.threshold) for counter in counters.values()]
-    return max(sizes, default=run.header.threshold) if run.steps >= FEWEST_STEPS else None
+    """The slowest that would have stood out from the counters, had no path shown it."""
+    if run.steps < notes.FEWEST_STEPS:
+        return None
+    sizes = [run.header.threshold]
+    for counter in counters.values():
+        least = run.header.threshold if counter.precise else max(sizes[0], SMALLEST_IN_RSS)
+        span = max(1, run.steps - counter.warm_up)
+        sizes += [least, WARM_UP_WORTH * least // span, round(4 * counter.wobble() / span)]
+    return max(sizes)
 
 
-def _blind_spots(history: History, counters: dict[str, DeviceCounter]) -> list[Note]:
-    notes = [Note(notice.kind, notice.text) for notice in history.run.all(Notice)]
-    if history.cut_short:
-        text = "A walk was cut short by the budget, so some objects were not looked at."
-        notes.append(Note("cut-short", text))
-    for device in sorted({device for walked in history.walked for device in +walked}):
-        if device not in counters:
-            text = f"Tensors on {device} were walked and judged, but its counters are not read."
-            notes.append(Note("no-counters", text))
-    return notes
-
-
-def _to_settle(history: History, notes: list[Note]) -> str:
-    steps, unit = history.run.steps, unit_of(history.run)
-    if not steps and unit == "step":
-        return "No step was seen. Wrap the loop's iterable in scope.steps(), or call scope.step()."
-    if steps < FEWEST_STEPS:
-        return f"{plural(steps, unit)} cannot show a trend. Run at least {FEWEST_STEPS}."
-    if len(history.steps) <= trend.FEWEST_RISES:
-        return "Too few snapshots were taken to show a trend. Run longer, or take them more often."
-    for note in notes:
-        if note.kind == "undecided":
-            return f"{note.text} A run of {plural(2 * steps, unit)} would show whether it goes on."
-        if note.kind == "internal-error" and history.steps[-1] < steps / 2:
-            return "Snapshots stopped early because of a fault inside leakscope."
-    return ""
+def _withdrawn(run: Run, findings: list[Finding]) -> list[Note]:
+    standing = {finding.fingerprint for finding in findings}
+    text = "The alert printed at {} {:,} no longer stands: later evidence did not bear it out."
+    alerts = (m for m in run.all(Mark) if m.kind == "alert" and m.text not in standing)
+    return [Note("alert-withdrawn", text.format(unit_of(run), mark.step)) for mark in alerts]
 
 
 def _trimmed(notes: list[Note]) -> tuple[Note, ...]:

@@ -7,12 +7,13 @@ import threading
 from collections.abc import Callable
 from operator import methodcaller
 from time import perf_counter
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 from torch import cuda
 
 from leakscope._capture.base.faults import Barrier
+from leakscope._capture.base.frames import Named
 from leakscope._capture.base.torch_private import (
     sequence_nr,
     set_eval_frame,
@@ -20,12 +21,14 @@ from leakscope._capture.base.torch_private import (
     undisturbed,
 )
 from leakscope._capture.base.usercode import UserCode
+from leakscope._capture.between_steps import BetweenSteps
 from leakscope._capture.counters.heap import HeapGauge
 from leakscope._capture.counters.rows import Rows
 from leakscope._capture.schedule import Schedule
 from leakscope._capture.sensors import Sensors
 from leakscope._capture.snapshot_cycle import SnapshotCycle
 from leakscope._capture.steps import detector as steps
+from leakscope._capture.steps.calls import Calls
 from leakscope._capture.walk.node_ages import NodeAges
 from leakscope._model.base import Record
 from leakscope._model.records import Cost, End, Mark, Notice
@@ -49,7 +52,7 @@ class Recorder:
         self.step = 0
         self.thread = threading.get_ident()
         self.stop_after: tuple[int, Callable[[], object]] | None = None
-        self.on_growth: Callable[[], None] | None = None  # after a snapshot that saw some
+        self.on_snapshot: Callable[[bool], None] | None = None  # told whether it saw growth
         self.detector: steps.StepDetector | None = None
         self._journal = journal
         self._lock = threading.RLock()
@@ -62,8 +65,12 @@ class Recorder:
         self._barrier = barrier = Barrier(self.notice)
         self.rows = rows = Rows(journal)
         self._heap, self._sensors = HeapGauge(rows, journal, options.budget), Sensors(barrier)
-        self._cycle = SnapshotCycle(self, rows, self._ages, self._sensors, barrier)
+        self._calls = Calls(self._returning)
+        self._cycle = SnapshotCycle(self, rows, self._ages, self._sensors, barrier, self._calls)
         self._follow_up = self._cycle.follow_up
+        self._between = BetweenSteps(
+            self, rows, self._heap, self._sensors, self._cycle, self._schedule, barrier
+        )
         barrier.on_fault = self._follow_up.stop
         self._ages.pending.append((0, sequence_nr()))
         if not rows.host.sees_heap:
@@ -181,6 +188,7 @@ class Recorder:
         if self.stop_after is not None and self.step >= self.stop_after[0]:
             self._cut_short = True
             callback, self.stop_after = self.stop_after[1], None
+            self.last_look()
             callback()
 
     def _exclusively(self, part: str, work: Callable[..., None], *arguments: object) -> None:
@@ -240,12 +248,37 @@ class Recorder:
 
     def _snapshot(self, heap_level: int | None, collecting: bool) -> None:
         began, trigger = perf_counter(), self._cycle.trigger
-        self._heap.claim(heap_level, self._cycle.on_beat(self.on_growth, collecting))
+        self._heap.claim(heap_level, self._cycle.on_beat(self.on_snapshot, collecting))
         self._schedule.taken(self.step, perf_counter() - began, self.rows.levels())
+        self._between.step_was_walked()
         if trigger.searching and trigger.next_step > self.step:
             self._schedule.insist(trigger.next_step)
         self._record_cost(began)
         self._barrier.attempt("tracing", self._follow_up.begin)
+
+    # Between steps, and after the last.
+
+    def batch_between_steps(self) -> None:
+        if self._between.add_batch():
+            self._exclusively("recording", self._outside_steps, self._at_batch)
+
+    def _at_batch(self, seconds: float) -> None:
+        self._tick_step = 0
+        if self._between.at_batch(seconds, self._spent) and self.on_snapshot:
+            self._barrier.attempt("announcing", self.on_snapshot, True)
+
+    def _returning(self, met_at: int, code: CodeType, read: Callable[[], Named | None]) -> None:
+        if self._barrier.attempt("recording", self._between.has_lasted, met_at):
+            self._exclusively("recording", self._outside_steps, self._between.at_return, code, read)
+
+    def last_look(self, ending: SystemExit | None = None) -> None:
+        """See what the last snapshot missed, before the program's variables go."""
+        self._exclusively("recording", self._outside_steps, self._between.at_end, ending)
+
+    def _outside_steps(self, work: Callable[..., None], *arguments: object) -> None:
+        began = perf_counter()
+        work(began - self._began, *arguments)
+        self._spent += perf_counter() - began
 
     def _record_cost(self, busy_since: float) -> None:
         self.append(Cost(self.step, round(self._spent + perf_counter() - busy_since, 4)))
@@ -257,6 +290,8 @@ class Recorder:
 
     def close(self, error: BaseException | None, unfinished: bool) -> None:
         """Remove every hook and write the last records. `unfinished` says that a step is open."""
+        if error is None or isinstance(error, SystemExit):  # any other cuts into a step
+            self.last_look(error)
         began, attempt = perf_counter(), self._barrier.attempt
         with self._lock:
             unfinished |= self.detector is not None and self.detector.unfinished
@@ -265,6 +300,7 @@ class Recorder:
             self._follow_up.stop()
             if self.detector is not None:
                 attempt("removing hooks", self.detector.close)
+            attempt("removing marks", self._calls.close)
             self._sensors.close(error)
             self._stopped = True
             attempt("recording", self.rows.write, True)
@@ -282,5 +318,6 @@ class Recorder:
         self._lock = threading.RLock()
         self._stopped, self.stop_after = True, None
         self._follow_up.stop()
+        self._calls.close()
         if self.detector is not None:
             self.detector.close()

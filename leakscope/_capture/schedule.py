@@ -96,9 +96,15 @@ class Schedule:
             if self._halt_credit:
                 self._halt_credit -= 1
                 return True
+        return (rose or step >= self._next_step) and self.affords(seconds, spent)
+
+    def affords(self, seconds: float, spent: float) -> bool:
         budget = self._budget * seconds
-        left = max(_LOOP_SHARE * budget - spent, _LEAST_SHARE * budget - self._spent)
-        return (rose or step >= self._next_step) and self._cost <= left
+        return self._cost <= max(_LOOP_SHARE * budget - spent, _LEAST_SHARE * budget - self._spent)
+
+    def charge(self, cost: float) -> None:
+        """For a snapshot between two steps."""
+        self._spent += cost
 
     @property
     def _overdue(self) -> int:

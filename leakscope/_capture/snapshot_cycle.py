@@ -6,21 +6,25 @@ import sys
 import threading
 from collections.abc import Callable
 from operator import methodcaller
-from types import FrameType
+from types import CodeType, FrameType
+
+from msgspec.structs import replace
 
 from leakscope._capture.base.faults import Barrier
 from leakscope._capture.base.sensor import Recording
-from leakscope._capture.base.torch_private import undisturbed
+from leakscope._capture.base.torch_private import sequence_nr, undisturbed
 from leakscope._capture.counters.host import host_state
 from leakscope._capture.counters.rows import Rows
 from leakscope._capture.search.searcher import Searcher
 from leakscope._capture.sensors import Sensors
+from leakscope._capture.steps.calls import Calls
 from leakscope._capture.trace.allocating_lines import AllocatingLines
 from leakscope._capture.trace.follow_up import FollowUp
 from leakscope._capture.walk.node_ages import NodeAges
+from leakscope._capture.walk.roots import Variables
 from leakscope._capture.walk.snapshot import Snapshotter, Walked
 from leakscope._capture.workers.processes import workers_of
-from leakscope._model.records import HostState
+from leakscope._model.records import HostState, Interlude, Snapshot
 
 
 class SnapshotCycle:
@@ -31,8 +35,10 @@ class SnapshotCycle:
         ages: NodeAges,
         sensors: Sensors,
         barrier: Barrier,
+        calls: Calls,
     ) -> None:
-        self._recording = recording
+        self._recording, self._calls = recording, calls
+        self._nodes_at = (0, sequence_nr())  # a step, and autograd's number then
         self._sensors, self._attempt = sensors, barrier.attempt
         self.snapshotter = Snapshotter(recording, ages)
         self._meters = AllocatingLines(recording, rows)
@@ -45,14 +51,15 @@ class SnapshotCycle:
         self.follow_up.restart()
         self.trigger.restart()
 
-    def on_beat(self, on_growth: Callable[[], None] | None, collecting: bool) -> bool:
+    def on_beat(self, on_snapshot: Callable[[bool], None] | None, collecting: bool) -> bool:
         """Between two steps. Returns whether it may have left much memory of ours behind."""
         follow_up, modules = self.follow_up, len(sys.modules)
         unusual = self._recording.step <= 2 or follow_up.tracing or self.trigger.searching
         if follow_up.tracing:
             self._attempt("tracing", follow_up.conclude)
-        if self._attempt("taking snapshots", self._look, collecting) and on_growth:
-            self._attempt("announcing", on_growth)
+        grew = self._attempt("taking snapshots", self._look, collecting)
+        if on_snapshot:
+            self._attempt("announcing", on_snapshot, bool(grew))
         return unusual or len(sys.modules) != modules
 
     def _look(self, collecting: bool) -> bool:
@@ -62,7 +69,7 @@ class SnapshotCycle:
         with undisturbed():
             if self.trigger.take_search(step):
                 self._attempt("searching the heap", self._searcher.search, frames, collecting)
-            found, host = self._walk(frames, own_thread=True, off_beat=False)
+            found, host = self._walk(frames, True, Snapshot(step, nodes_per_step=self._pace()))
             suspects, uncertain = changes.compare(step, found.walker.tallies, found.holdings)
             if devices := self._searcher.devices(found.walked_bytes, uncertain):
                 self._meters.begin(devices)
@@ -73,6 +80,26 @@ class SnapshotCycle:
             self._sensors.each(methodcaller("on_unattributed", device))
         return grew
 
+    def _pace(self) -> int:
+        (step, number), self._nodes_at = self._nodes_at, (self._recording.step, sequence_nr())
+        return max(0, self._nodes_at[1] - number) // max(1, self._nodes_at[0] - step)
+
+    def in_interlude(
+        self, interlude: Interlude, frames: list[FrameType], returning: list[Variables]
+    ) -> bool:
+        """After a step's end. Returns whether anything seems to be growing."""
+        step, roots = self._recording.step, self.snapshotter.roots
+        if self.follow_up.tracing:
+            self._attempt("tracing", self.follow_up.conclude)
+        try:
+            roots.returning = returning
+            found, host = self._walk(frames, True, Snapshot(step, interlude=interlude))
+        finally:
+            roots.returning = []
+        suspects, _ = self.snapshotter.changes.compare(step, found.walker.tallies, found.holdings)
+        self._attempt("tracing", self.follow_up.consider, found, suspects, frames, host)
+        return bool(suspects)
+
     def off_beat(self, frames: list[FrameType] | None) -> None:
         """In the middle of a step, and from any thread."""
         self.follow_up.stop()
@@ -82,13 +109,33 @@ class SnapshotCycle:
             innermost = sys._getframe(1) if own_thread else sys._current_frames().get(watched)
             frames = self._recording.user_code.frames(innermost)
         with undisturbed():
-            self._walk(frames, own_thread, off_beat=True)
+            self._walk(frames, own_thread, Snapshot(self._recording.step, off_beat=True))
 
     def _walk(
-        self, frames: list[FrameType], own_thread: bool, off_beat: bool
+        self, frames: list[FrameType], own_thread: bool, moment: Snapshot
     ) -> tuple[Walked, HostState]:
         found = self.snapshotter.walk(frames, own_thread)
         host = host_state(*workers_of(found.walker), maps_shm=found.shared_bytes > 0)
-        self.snapshotter.record(found, host, off_beat)
-        self._sensors.each(methodcaller("on_snapshot", self.snapshotter.survey(found, off_beat)))
+        new = set() if moment.off_beat else self._calls.meet(frames, moment.step)
+        others = self.snapshotter.roots.other_threads_run_user_code()
+        moment = replace(moment, host=host, new_calls=_own(found, new), other_threads=others)
+        self.snapshotter.record(found, moment)
+        if moment.interlude is None:  # devices are described as the steps leave them
+            survey = self.snapshotter.survey(found, moment.off_beat)
+            self._sensors.each(methodcaller("on_snapshot", survey))
         return found, host
+
+
+def _own(found: Walked, functions: set[CodeType]) -> tuple[int, ...]:
+    """The variables that these functions made, as against those that they were given."""
+    given = {
+        id(code): {
+            *code.co_varnames[: code.co_argcount + code.co_kwonlyargcount],
+            *code.co_freevars,
+        }
+        for code in functions
+    }
+    owners = found.walker.owners.items()
+    return tuple(
+        root.id for root, code in owners if root.label not in given.get(id(code), [root.label])
+    )

@@ -55,6 +55,8 @@ class Job:
             raise
         except BaseException as error:
             self._ended = True
+            if isinstance(error, SystemExit) and (recorder := self._scope._recorder) is not None:
+                recorder.last_look(error)  # its traceback has the program's variables
             ending = None if _is_success(error) else error.with_traceback(own_traceback(error))
         else:
             ending = None

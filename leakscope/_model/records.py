@@ -33,7 +33,8 @@ class Channels(Record, frozen=True):
     """Names more columns of the rows that follow, each as `device.counter`.
 
     cpu: `rss`; `heap` (malloc's bytes in use plus an estimate for small Python objects, less our
-    own); `small_objects` (that estimate); `pinned`.
+    own); `small_objects` (that estimate); `malloc_free` (what malloc keeps for reuse); `virtual`
+    (the address space); `pinned`.
     cuda:N: `requested`, `allocated`, `reserved`, `inactive_split`, `allocations`,
     `retries`, and from NVML `process` and `device_used`. None is a counter not read at that step.
     """
@@ -91,6 +92,7 @@ class Graph(Part, frozen=True):
     chained: bool = False  # one graph runs through several steps
     opaque: bool = False  # some node does not show what it saves
     estimated: bool = False  # extrapolated from its newest steps
+    newest: int | None = None  # autograd's number for its last node
 
 
 class Holding(Part, frozen=True):
@@ -138,6 +140,13 @@ class HostState(Part, frozen=True):
     prefetched_batches: int | None = None  # workers times prefetch_factor, over all loaders
 
 
+class Interlude(Part, frozen=True):
+    """A moment after a step's end: in a validation, as a function returns, or at the close."""
+
+    batches: int = 0  # since the step ended
+    counters: dict[str, int] = field(default_factory=dict)  # by channel
+
+
 class Snapshot(Record, frozen=True):
     """A walk of live objects, as the difference from the snapshot before it."""
 
@@ -147,6 +156,10 @@ class Snapshot(Record, frozen=True):
     host: HostState = HostState()
     cut_short: bool = False
     off_beat: bool = False  # not taken between steps (but at a failure), so no part of a trend
+    interlude: Interlude | None = None
+    new_calls: tuple[int, ...] = ()  # variables of calls that began since the snapshot before
+    other_threads: bool = False  # were running the user's code
+    nodes_per_step: int = 0  # autograd nodes made, since the snapshot before
 
 
 class Edit(Part, frozen=True):
@@ -230,7 +243,8 @@ class DatasetSuspect(Record, frozen=True):
 
 class Mark(Record, frozen=True):
     """`kind` is "epoch" (one ended), "phase" (`text` began), "steps" (`text` counts them from
-    here) or "restart" (a better sign of a step turned up, so the steps before this are void).
+    here), "restart" (a better sign of a step turned up, so the steps before this are void) or
+    "alert" (one was printed for the finding whose fingerprint is `text`).
     """
 
     step: int

@@ -46,6 +46,7 @@ class Finding:
     first_step: int = 0
     last_step: int = 0
     host_bytes_held: int = 0  # a device finding's graph nodes and objects, charged to "cpu"
+    stopped: bool = False  # it is held still, but no longer grows
     steps_left: int | None = None  # until `limit` is reached
     seconds_left: float | None = None
     limit: str = ""  # "15.0 GiB still free"
@@ -58,6 +59,17 @@ class Note:
     kind: str
     text: str
     holder: str | None = None
+
+
+@dataclass(frozen=True)
+class Account:
+    """What became of the bytes that a device gained. The last four add up to the first."""
+
+    gained: int
+    leaking: int  # findings
+    settled: int  # warm-up, growth that stopped, or memory that was given back
+    exempt: int  # under a named exemption, within its limit
+    open: int  # the rest
 
 
 @dataclass(frozen=True)
@@ -83,6 +95,7 @@ class Diagnosis:
     unit: str = "step"  # "call" under the decorator
     findings: tuple[Finding, ...] = ()
     notes: tuple[Note, ...] = ()
+    accounts: dict[str, Account] = field(default_factory=dict)
     growth_bytes: dict[str, int] = field(default_factory=dict)
     unattributed_bytes: dict[str, int] = field(default_factory=dict)
     failure: Failure | None = None

@@ -1,5 +1,6 @@
 """A run's records, gathered for look-up."""
 
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -39,6 +40,10 @@ class Reading:
     values: list[int]
     low: list[int]
     high: list[int]
+
+    def gain_since(self, step: int) -> int:
+        before = self.values[max(0, bisect_left(self.steps, step) - 1) :]
+        return before[-1] - before[0] if before else 0
 
 
 class Run:

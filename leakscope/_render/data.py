@@ -76,7 +76,7 @@ def report_dict(run: Run, diagnosis: Diagnosis) -> dict[str, Any]:
         **_pick(diagnosis, "verdict", "steps"),
         "findings": [_finding(finding) for finding in diagnosis.findings],
         "notes": [_pick(note, "kind", "text", "holder") for note in diagnosis.notes],
-        **_pick(diagnosis, "unattributed_bytes"),
+        **_pick(diagnosis, "unattributed_bytes", "accounts"),
         "failure": _failure(diagnosis.failure),
         **_pick(diagnosis, "growth_bytes", "unit", "running", "ranks", "seconds", "watch_seconds"),
         "snapshots": diagnosis.snapshots,

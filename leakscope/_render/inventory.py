@@ -84,11 +84,16 @@ def changes(run: Run, wanted: range | set[int]) -> Iterator[tuple[Snapshot, Amou
         yield snapshot, vanished | present
 
 
+def _total(holdings: dict[int, Holding]) -> int:
+    return sum(holding.total_bytes for holding in holdings.values())
+
+
 def largest_holders(run: Run, most: int) -> list[tuple[tuple[str, str], int]]:
-    """Holder and device, with their bytes at the last snapshot."""
+    """Holder and device, with their bytes at the last snapshot that had the loop's variables."""
     last: dict[int, Holding] = {}
-    for _, holdings in run.snapshots():
-        last = holdings
+    for snapshot, holdings in run.snapshots():
+        if snapshot.interlude is None or _total(holdings) >= _total(last):
+            last = dict(holdings)
     totals: Counter[tuple[str, str]] = Counter()
     for holding in last.values():
         for group, (_, size) in amounts(run, holding).items():

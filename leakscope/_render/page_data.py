@@ -61,6 +61,12 @@ def _short(text: str) -> str:
     return text if len(text) <= _LONGEST_NAME else f"{text[:half]}...{text[-half:]}"
 
 
+def _remark(snapshot: Snapshot) -> str:
+    if snapshot.cut_short:
+        return "cut short"
+    return "after it" if snapshot.interlude else "mid-step" * snapshot.off_beat
+
+
 def tensors(run: Run) -> dict[str, Any]:
     """The largest groups of tensors, and for each snapshot those whose amount changed."""
     recorded = run.all(Snapshot)
@@ -82,7 +88,7 @@ def tensors(run: Run) -> dict[str, Any]:
     snapshots = [
         {
             "step": snapshot.step,
-            "remark": "cut short" if snapshot.cut_short else "mid-step" * snapshot.off_beat,
+            "remark": _remark(snapshot),
             "changed": [(numbers[one], *held) for one, held in changed.items() if one in numbers],
         }
         for snapshot, changed in history

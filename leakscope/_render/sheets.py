@@ -98,7 +98,11 @@ def findings(run: Run, diagnosis: Diagnosis) -> Sheet:
 
 
 def _tensor_rows(run: Run) -> Iterator[Row]:
+    listed = set()
     for snapshot, holdings in run.snapshots():
+        if snapshot.interlude and snapshot.step in listed:  # a sum by step would count it twice
+            continue
+        listed.add(snapshot.step)
         for holding in holdings.values():
             for group, amount in inventory.amounts(run, holding).items():
                 if group.what != inventory.GRAPH_NODES:

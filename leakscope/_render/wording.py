@@ -123,6 +123,8 @@ def finding_headline(finding: Finding, diagnosis: Diagnosis, function: str | Non
     if diagnosis.unit == "call":
         call = f"each call of {function}" if function else "each call"
         growth = f"{call} leaves {size(finding.bytes_per_step)} behind on {finding.device}"
+    elif finding.stopped:
+        growth = f"{finding.device} still holds {size(finding.bytes_held)}"
     else:
         growth = f"{finding.device} grows {rate(finding.bytes_per_step, diagnosis.unit)}"
     return growth + among + (f": {finding.summary}" if finding.summary else "")
@@ -146,6 +148,8 @@ def _limit_field(finding: Finding, diagnosis: Diagnosis) -> Field:
     label = "Limit" if finding.kind == "shared-memory" else "OOM"
     if diagnosis.failure and ran_out(finding, diagnosis):
         return field(label, f"reached at {diagnosis.unit} {diagnosis.failure.step:,}")
+    if finding.stopped:
+        return field(label, "not from this, while it stays level")
     left = time_left(finding, diagnosis)
     text = f"in {left} at this rate" if left else "when is unknown"
     return field(label, f"{text}; {finding.limit}" if finding.limit else text)
@@ -322,7 +326,7 @@ def footer(run: Run, diagnosis: Diagnosis) -> str:
 
 
 def announcement(finding: Finding, diagnosis: Diagnosis) -> str:
-    """The alert printed once while the job runs. It has no final line break."""
+    """The alert printed while the job runs. It has no final line break."""
     lines = [
         f"leakscope: LEAK at {diagnosis.unit} {diagnosis.steps:,}: "
         + finding_headline(finding, diagnosis),
@@ -335,6 +339,13 @@ def announcement(finding: Finding, diagnosis: Diagnosis) -> str:
     if left := time_left(finding, diagnosis):
         lines.append(f"  {_limit_field(finding, diagnosis).label:<8}in {left} at this rate")
     return "\n".join(printable(line.rstrip()) for line in lines)
+
+
+def withdrawal(finding: Finding, diagnosis: Diagnosis) -> str:
+    return printable(
+        f"leakscope: at {diagnosis.unit} {diagnosis.steps:,}, the alert no longer stands: "
+        f"{finding.holder or 'that memory'} has slowed, stopped or been let go."
+    )
 
 
 def progress(diagnosis: Diagnosis) -> str:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO
 
 from leakscope._errors import LeakscopeError
-from leakscope._model.results import Diagnosis, Finding, Note
+from leakscope._model.results import Account, Diagnosis, Finding, Note
 from leakscope._model.run import Run
 from leakscope._report import saving
 
@@ -35,6 +35,11 @@ class Report:
     def notes(self) -> list[Note]:
         """Growth that does not matter, what could not be measured, and advice."""
         return list(self._diagnosis.notes)
+
+    @property
+    def accounts(self) -> dict[str, Account]:
+        """For each device, the bytes that it gained: leaking, settled, exempt or open."""
+        return dict(self._diagnosis.accounts)
 
     def to_dict(self) -> dict[str, Any]:
         """What `save("report.json")` writes, as plain JSON types."""

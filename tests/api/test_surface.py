@@ -70,6 +70,7 @@ def test_a_report():
         "verdict": None,
         "findings": None,
         "notes": None,
+        "accounts": None,
         "to_dict": [],
         "to_pandas": ["table"],
         "save": ["path"],

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from leakscope._analysis.cuda import growth
 from leakscope._analysis.cuda.ladder import ladder, levels_of
 from leakscope._analysis.cuda.limits import headroom
+from leakscope._analysis.series import trend
 from leakscope._model.cuda import (
     Device,
     Inventory,
@@ -18,18 +18,18 @@ from leakscope._model.cuda import (
     ProfiledLine,
     Resident,
 )
-from leakscope._model.results import Finding, Note
+from leakscope._model.results import Note
 from leakscope._model.run import Run
-from leakscope._units import plural
+from leakscope._units import MIB, plural, size
 
 __all__ = ["CudaSummary", "headroom", "summarise"]
 
+_PINNED_WORTH_A_NOTE = 8 * MIB
 _MOST_LADDERS = 256  # for each device
 
 
 @dataclass(frozen=True)
 class CudaSummary:
-    findings: tuple[Finding, ...] = ()
     notes: tuple[Note, ...] = ()
     ladders: tuple[Ladder, ...] = ()
     resident: tuple[Resident, ...] = ()
@@ -38,13 +38,9 @@ class CudaSummary:
 
 def summarise(run: Run) -> CudaSummary:
     devices = {record.device: record for record in run.all(Device)}
-    results = [growth.pinned_growth(run), *_notes(run, devices)] if devices else []
-    for device in devices.values():
-        results += [growth.reserve_growth(run, device), growth.outside_growth(run, device)]
     inventory = run.last(Inventory) or Inventory(0)
     return CudaSummary(
-        findings=tuple(result for result in results if isinstance(result, Finding)),
-        notes=tuple(result for result in results if isinstance(result, Note)),
+        notes=tuple(_notes(run, devices)),
         ladders=_ladders(run, devices),
         resident=tuple(
             Resident(group.device, group.role, group.module, group.dtype, group.bytes, group.names)
@@ -54,7 +50,15 @@ def summarise(run: Run) -> CudaSummary:
     )
 
 
-def _notes(run: Run, devices: dict[str, Device]) -> Iterator[Finding | Note | None]:
+def _notes(run: Run, devices: dict[str, Device]) -> Iterator[Note]:
+    pinned = run.reading("cpu.pinned")
+    climb = trend.judge(*trend.floors(pinned.steps, pinned.low))
+    if climb.growing and pinned.low[-1] - pinned.low[0] >= _PINNED_WORTH_A_NOTE:
+        yield Note(
+            "pinned-memory",
+            f"Pinned host memory grows by {size(climb.rate)} a step, to {size(pinned.low[-1])}. "
+            "torch rounds each pinned block up to a power of two and keeps freed ones for reuse.",
+        )
     for name, device in devices.items():
         if device.backend == "cudaMallocAsync":
             yield Note(

@@ -1,4 +1,4 @@
-"""What kind of leak a growing path is, judged by what it holds."""
+"""What a growing path holds."""
 
 from __future__ import annotations
 
@@ -7,8 +7,6 @@ from dataclasses import dataclass
 from leakscope._analysis.growth.paths import Growth
 from leakscope._model.records import Holding, Tensors
 from leakscope._model.run import Run
-
-GRAPH_KINDS = ("retained-graph", "growing-graph")
 
 
 @dataclass(frozen=True)
@@ -46,40 +44,29 @@ def contents(holdings: list[Holding]) -> Contents:
     )
 
 
-def kind_of(run: Run, growth: Growth) -> str:
-    held = contents(growth.holdings)
-    roles = {run.paths[holding.path].role for holding in growth.holdings}
-    if any(edge.role == "hooks" for edge in run.lineage(growth.path)):
-        return "hook-pileup"
-    if "exception" in roles and _under_exception(run, growth) * 2 > _total(growth):
-        return "held-exception"
-    chained = any(holding.graph and holding.graph.chained for holding in growth.holdings)
-    if growth.items is None and chained and held.graph > held.buffers / 10:
-        return "growing-graph"
-    if held.graph and (held.graph >= held.used / 10 or not held.used):
-        return "retained-graph"
-    if held.shared * 2 > held.buffers:
-        return "shared-memory"
-    unseen = growth.sizes[-1]["cpu"] - _total(growth) if growth.from_counter else 0
-    if held.aliased * 2 > held.buffers and held.buffers + unseen > 2 * held.used + held.objects:
-        return "numpy-alias"
-    if held.buffers > 2 * held.used + held.objects:
-        return "view-keeps-base"
-    count = sum(group.count for holding in growth.holdings for group in holding.tensors)
-    # A scalar tensor's Python object outweighs its storage, and is a tensor all the same.
-    mostly_tensors = held.tensors > held.objects or held.objects < 1024 * count
-    return (
-        "accumulated-tensors" if held.tensors > held.arrays and mostly_tensors else "host-objects"
-    )
+@dataclass(frozen=True)
+class Held(Contents):
+    """What a growing path holds, by which its kind is known."""
+
+    count: int  # of tensors and arrays
+    unseen: int  # bytes that only the counter shows
+    single: bool  # one object grows, as against a container of entries
+    chained: bool  # one graph runs through several steps or batches
+    hooks: bool
+    in_exceptions: bool  # most of it
 
 
-def _total(growth: Growth) -> int:
-    return sum(holding.total_bytes for holding in growth.holdings)
-
-
-def _under_exception(run: Run, growth: Growth) -> int:
-    return sum(
-        holding.total_bytes
-        for holding in growth.holdings
-        if any(edge.role == "exception" for edge in run.lineage(holding.path))
+def held_by(run: Run, growth: Growth) -> Held:
+    holdings = growth.holdings
+    total = sum(holding.total_bytes for holding in holdings)
+    raised = (h for h in holdings if any(edge.role == "exception" for edge in run.lineage(h.path)))
+    return Held(
+        **vars(contents(holdings)),
+        count=sum(group.count for holding in holdings for group in holding.tensors),
+        unseen=growth.sizes[-1]["cpu"] - total if growth.from_counter else 0,
+        single=growth.items is None,
+        chained=any(h.graph and (h.graph.chained or growth.in_tail) for h in holdings),
+        hooks=any(edge.role == "hooks" for edge in run.lineage(growth.path)),
+        in_exceptions=any(run.paths[holding.path].role == "exception" for holding in holdings)
+        and 2 * sum(holding.total_bytes for holding in raised) > total,
     )

@@ -3,23 +3,27 @@
 from __future__ import annotations
 
 from bisect import bisect_left, bisect_right
+from itertools import pairwise
 from statistics import median
 
 from leakscope._analysis.cuda.summary import headroom
 from leakscope._analysis.series import trend
 from leakscope._analysis.series.snapshots import History
 from leakscope._model.results import Timeline
-from leakscope._model.run import Reading, Run
+from leakscope._model.run import Run
 
 WARM_UP_STEPS = 2  # the optimizer's state and cuBLAS's workspaces appear in these
+WINDOWS = 32  # into which a counter is cut to be judged: enough for several to an epoch
 _COUNTERS = ("requested", "allocated", "heap", "rss")
 
 
 class DeviceCounter:
-    def __init__(self, history: History, device: str, name: str, reading: Reading) -> None:
-        self.history = history
-        self.device, self.name, self.reading = device, name, reading
-        self.warm_up = min(WARM_UP_STEPS, reading.steps[-1] - 1) if reading.steps[-1] > 1 else 1
+    def __init__(self, history: History, device: str, name: str) -> None:
+        self.history, self.device, self.name = history, device, name
+        self.reading = reading = history.reading(f"{device}.{name}")
+        self.warm_up = max(1, min(WARM_UP_STEPS, history.last_step - 1))
+        self.end = reading.steps[history.kept(reading.steps, reading.values) - 1]
+        self._shared = [host.shm_bytes or 0 for host in history.hosts] if name == "heap" else []
 
     @property
     def precise(self) -> bool:
@@ -35,25 +39,19 @@ class DeviceCounter:
 
     def level(self, step: int) -> int:
         """For the host, shared memory too, which malloc does not see."""
-        level = trend.value_at(self.reading.steps, self.reading.values, step)
-        history = self.history
-        if self.device == "cpu" and self.precise and history.steps:
-            shared = [host.shm_bytes or 0 for host in history.hosts]
-            level += trend.value_at(history.steps, shared, step)
-        return round(level)
+        shared = trend.value_at(self.history.steps, self._shared, step) if self._shared else 0
+        return round(trend.value_at(self.reading.steps, self.reading.values, step) + shared)
 
-    def floors(self, since: int) -> tuple[list[int], list[int]]:
-        start = bisect_left(self.reading.steps, max(since, self.warm_up))
-        return trend.floors(self.reading.steps[start:], self.reading.low[start:])
+    def floors(self, since: int, until: int | None = None) -> tuple[list[int], list[int]]:
+        steps = self.reading.steps
+        part = slice(
+            bisect_left(steps, max(since, self.warm_up)), bisect_right(steps, until or self.end)
+        )
+        return trend.floors(steps[part], self.reading.low[part], WINDOWS)
 
-    def lowest(self, first: int, last: int) -> float:
-        steps, lows = self.reading.steps, self.reading.low
-        between = lows[bisect_left(steps, max(first, self.warm_up)) : bisect_right(steps, last)]
-        return min(between, default=trend.value_at(steps, lows, last))
-
-    def is_level(self, since: int, claimed_rate: float) -> bool:
+    def is_level(self, since: int, until: int, claimed_rate: float) -> bool:
         """Whether the counter would plainly have shown such growth, and does not."""
-        steps, floors = self.floors(since)
+        steps, floors = self.floors(since, until)
         if len(steps) < 4:
             return False
         fall, at = min((floors[n] - floors[n - 1], n) for n in range(1, len(floors)))
@@ -65,23 +63,26 @@ class DeviceCounter:
         # A falling counter is no witness: something else is shrinking, by an unknown amount.
         return abs(rate) < claimed_rate / 4 and claimed_rate * (steps[-1] - steps[0]) > 8 * noise
 
-    def residue(self) -> tuple[list[int], list[int]]:
+    def unattributed(self) -> tuple[list[int], list[int]]:
         """At each snapshot, what the counter has and the walk has not. Batch shapes cancel out."""
         history, read = self.history, self.reading.steps
+        if not history.steps:
+            return self.floors(0)
         points = [
             (step, self.level(step) - walked[self.device])
             for step, walked in zip(history.steps, history.walked, strict=True)
             if step >= self.warm_up and read[0] <= step <= read[-1]
         ]
-        if len(points) <= trend.FEWEST_RISES and not history.steps:
-            return self.floors(0)
         return [step for step, _ in points], [value for _, value in points]
 
+    def wobble(self) -> float:
+        """How far what the walk does not explain usually moves between two snapshots."""
+        return median([abs(b - a) for a, b in pairwise(self.unattributed()[1])] or [0])
+
     def timeline(self) -> Timeline:
-        reading, room = self.reading, self.room
-        other = self.history.run.reading(
-            f"{self.device}.{'rss' if self.device == 'cpu' else 'reserved'}"
-        )
+        run, room = self.history.run, self.room
+        reading = run.reading(f"{self.device}.{self.name}")
+        other = run.reading(f"{self.device}.{'rss' if self.device == 'cpu' else 'reserved'}")
         reserved = dict(zip(other.steps, other.high, strict=True))
         return Timeline(
             device=self.device,
@@ -96,22 +97,15 @@ class DeviceCounter:
         )
 
 
-def read_counters(history: History) -> dict[str, DeviceCounter]:
+def read_counters(
+    history: History, devices: list[str], names: tuple[str, ...] = _COUNTERS
+) -> dict[str, DeviceCounter]:
+    """For each device, the first of `names` that was read."""
     found = {}
-    for device in history.run.devices:
-        for name in _COUNTERS:
-            if (reading := history.run.reading(f"{device}.{name}")).steps:
-                found[device] = DeviceCounter(history, device, name, reading)
-                break
+    for device in devices:
+        if name := next((n for n in names if history.run.reading(f"{device}.{n}").steps), None):
+            found[device] = DeviceCounter(history, device, name)
     return found
-
-
-def other_host_counters(history: History) -> list[DeviceCounter]:
-    """Those that see host memory which malloc does not."""
-    readings = {name: history.run.reading(f"cpu.{name}") for name in ("rss", "pinned")}
-    return [
-        DeviceCounter(history, "cpu", name, read) for name, read in readings.items() if read.steps
-    ]
 
 
 def seconds_per_step(run: Run) -> float | None:

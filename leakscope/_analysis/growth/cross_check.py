@@ -1,4 +1,4 @@
-"""Checking the walk against the counters, and finding the growth that neither explains.
+"""Checking the walk against the counters, and measuring the growth that the walk does not explain.
 
 The walk names holders and the counters measure bytes. Where the walk had to estimate, or met
 objects that hide their size, the counter corrects it. Where the counter stays level while a path
@@ -7,176 +7,160 @@ grows, the path is only gaining references to memory that was there already.
 
 from __future__ import annotations
 
-from bisect import bisect_left, bisect_right
-from dataclasses import dataclass
-from itertools import pairwise
-from statistics import median
+from bisect import bisect_left
+from dataclasses import replace
 
-from leakscope._analysis.growth.counters import DeviceCounter
+from leakscope._analysis.growth.counters import DeviceCounter, read_counters
+from leakscope._analysis.growth.gain import UNATTRIBUTED, UNWALKED, Gain, of_series
 from leakscope._analysis.growth.paths import Growth
 from leakscope._analysis.series import trend
-from leakscope._model.records import FREE_LIST_BYTES
+from leakscope._analysis.series.trend import GIVEN_BACK, GROWING, UNKNOWN
 from leakscope._units import KIB
 
-REFERENCES = "references"  # a shape: it grows, but memory does not
-PAUSED = "paused"  # another: memory has stood still, but too briefly to be sure
-_SHORTEST_PAUSE = 20  # steps
-_SMALLEST_IN_RSS = 512 * KIB
-_FEWEST_STEPS_WORTH = 24
+_SMALLEST_IN_RSS = 64 * KIB  # a step, for resident size to vouch for a path
+_FEWEST_STEPS = 10  # before them, growth with no holder is as likely a library's warm-up
 
 
-@dataclass(frozen=True)
-class Residue:
-    """Growth of a device's counter that no path accounts for."""
-
-    device: str
-    shape: str
-    rate: float
-    steps: list[int]
-    values: list[int]
-    onset: int
-
-    @property
-    def first_step(self) -> int:
-        return self.steps[self.onset] + 1 if self.onset else 1
-
-    def gained(self, step: int) -> int:
-        return max(0, round(self.rate * (step - self.first_step + 1)))
-
-
-def reconcile(
-    growths: list[Growth], counter: DeviceCounter, witnesses: list[DeviceCounter], threshold: int
-) -> Residue | None:
-    """Corrects `growths` in place."""
-    device = counter.device
-    library = [g for g in growths if g.path in counter.history.library and g.rates.get(device)]
-    growing = [g for g in growths if g.shape == trend.GROWING and g.rates.get(device)]
-    growing = [growth for growth in growing if growth.path not in counter.history.library]
-    steps, values = counter.residue()
-    for growth in growing:
-        rate = growth.rates[device]
-        shown = growth.steps[min(growth.onset + 1, len(growth.steps) - 1)]  # it may have begun then
-        if (
-            counter.precise
-            and rate >= max(threshold, growth.rate / 2)
-            and (growth.estimated or not growth.has_graph)
-            and not any(group.shared for holding in growth.holdings for group in holding.tensors)
-            and counter.is_level(shown, rate)
-            and not (device == "cpu" and any(_confirms(each, shown, rate) for each in witnesses))
-        ):
-            growth.shape = REFERENCES
+def reconcile(growths: list[Growth], counter: DeviceCounter) -> list[Gain]:
+    """Corrects `growths` in place, and returns what is left of the counter's growth."""
+    history, device = counter.history, counter.device
+    threshold = history.run.header.threshold
+    rising = [g for g in growths if g.shape in (GROWING, UNKNOWN) and g.rates.get(device)]
+    rising = [growth for growth in rising if growth.path not in history.library]
+    steps, values = counter.unattributed()
+    for growth in rising if counter.precise else ():
+        if growth.rates[device] >= max(threshold, growth.rate / 2) and not growth.stopped:
+            _check(growth, counter)
+        if growth.references:
             claimed = [sizes[device] for sizes in growth.sizes]
             values = [
                 v + round(trend.value_at(growth.steps, claimed, s))
                 for s, v in zip(steps, values, strict=True)
             ]
-        elif counter.precise and rate >= max(threshold, growth.rate / 2):
-            growth.shape = _after_last_snapshot(growth, counter, witnesses)
-    growing = [growth for growth in growing if growth.shape == trend.GROWING]
-    if len(steps) < 3:
-        return None
-    least = threshold if counter.precise else max(threshold, _SMALLEST_IN_RSS)
-    shape = trend.judge(steps, values, noise=least / 4)
-    explained = sum(growth.rates[device] for growth in growing)
-    rate = shape.rate
-    if counter.precise and growing:
-        start = bisect_left(steps, max(growing, key=lambda g: g.rates[device]).first_step)
-        if len(steps) - start >= 3:
+    growing = [growth for growth in rising if growth.shape == GROWING and not growth.references]
+    rest = of_series(history, UNATTRIBUTED, device, steps, values)
+    if counter.precise and (steady := [growth for growth in growing if not growth.stopped]):
+        start = bisect_left(steps, max(steady, key=lambda g: g.rates[device]).first_step)
+        if len(steps) - start >= trend.FEWEST_RISES:
             gap = trend.slope(steps[start:], values[start:])
-            rate -= _share_out(growing, device, gap, sustained=shape.growing, threshold=threshold)
-            rate -= _object_rate(growing) / 2 if device == "cpu" else 0  # their size is a guess
-    if shape.shape not in (trend.GROWING, trend.SLOWING) or rate < max(least, explained / 3):
-        return None
-    since = steps[shape.onset]
-    if rate * (steps[-1] - since) < _FEWEST_STEPS_WORTH * least:  # caches warm up by this much
-        return None
-    shown = steps[min(shape.onset + 1, len(steps) - 2)]
-    if trend.slope(*counter.floors(shown)) < rate / 2:  # the walk shrank; memory did not grow
-        return None
-    residue = Residue(device, shape.shape, rate, steps, values, shape.onset)
-    if _held_by_library(library, residue, counter.precise):
-        return None
-    return None if _may_be_free_lists(counter, residue, least) else residue
+            _lessen(rest, _share_out(steady, device, gap, rest.shape == GROWING, threshold))
+    # Where the walk shrank, memory did not grow.
+    since = (
+        rest.steps[min(len(rest.steps) - 1, bisect_left(rest.steps, rest.first_step))]
+        if rest.steps
+        else 0
+    )
+    if rest.rises >= trend.FEWEST_RISES and trend.slope(*counter.floors(since)) < rest.rate / 2:
+        rest.shape = GIVEN_BACK
+    rest.bytes = (
+        min(
+            rest.bytes,
+            max(
+                0,
+                counter.level(counter.end) - min(counter.floors(rest.first_step - 1)[1], default=0),
+            ),
+        )
+        if rest.shape == UNKNOWN
+        else rest.bytes
+    )
+    rest.beside = sum(g.gained(device, history.run.steps) for g in rising if not g.references)
+    if rest.shape == GROWING and history.end < _FEWEST_STEPS:
+        rest.shape = UNKNOWN
+    library = [g for g in growths if g.path in history.library and g.rates.get(device)]
+    if (
+        rest.shape == GROWING
+        and rest.rate >= threshold
+        and _held_by_library(library, rest, counter.precise)
+    ):
+        return []
+    return [
+        rest,
+        *_unwalked(
+            counter,
+            sum(growth.rates[device] for growth in growing) + rest.rate * (rest.shape == GROWING),
+        ),
+    ]
 
 
-def _after_last_snapshot(
-    growth: Growth, counter: DeviceCounter, witnesses: list[DeviceCounter]
-) -> str:
-    """Its shape, given that only the counter saw whether it went on, stopped or was let go."""
-    seen, last = growth.steps[-1], counter.reading.steps[-1]
-    rate, first = growth.rates[counter.device], growth.first_step
-    shared = any(group.shared for holding in growth.holdings for group in holding.tensors)
-    if last < seen or shared or any(each.name == "pinned" for each in witnesses):
-        return trend.GROWING
-    start, end = counter.lowest(first, first + (seen - first) // 4), counter.lowest(seen, last)
-    level = counter.lowest(seen - (seen - first) // 4, seen)
-    followed = level - start > rate * (seen - first) / 2
-    if last > seen and followed and end - start < (level - start) / 2:
-        return trend.SAWTOOTH
-    tail = max(_four_entries(growth), last // 10)
-    if last - tail >= seen - tail // 2 and counter.is_level(last - tail, rate):
-        return trend.LEVELLED
-    return PAUSED if followed and _stands_still(growth, counter) else trend.GROWING
+def _lessen(rest: Gain, rate: float) -> None:
+    if rest.rate > 0 and rate > 0:
+        left = max(0.0, 1 - rate / rest.rate)
+        rest.rate, rest.bytes = rest.rate * left, round(rest.bytes * left)
 
 
-def _four_entries(growth: Growth) -> int:
-    """The steps that it takes to gain them."""
-    return max(_SHORTEST_PAUSE, round(4 / growth.items_per_step) if growth.items_per_step else 0)
+def _check(growth: Growth, counter: DeviceCounter) -> None:
+    history, rate, seen = counter.history, growth.rates[counter.device], growth.steps[-1]
+    shown = growth.steps[min(growth.onset + 1, len(growth.steps) - 1)]  # it may have begun then
+    until = seen if growth.in_tail else min(seen, history.last_step)
+    if any(group.shared for holding in growth.holdings for group in holding.tensors):
+        return
+    if (growth.estimated or not growth.has_graph) and counter.is_level(shown, until, rate):
+        # Pinned memory, and some extensions' own allocators, do not show in malloc's count.
+        others = (read_counters(history, [counter.device], (name,)) for name in ("rss", "pinned"))
+        growth.references = not any(
+            trend.slope(*other.floors(shown))
+            > rate / 2
+            > (0 if other.precise else _SMALLEST_IN_RSS / 2)
+            for found in others
+            for other in found.values()
+        )
+    elif growth.shape == GROWING and seen < history.last_step:
+        # Only the counter saw whether it went on, and only if it had followed the path so far.
+        before, since = (
+            history.judge(*counter.floors(0, until), rate / 8)
+            for until in (seen, history.last_step)
+        )
+        if before.growing and not since.growing:
+            growth.shape = (
+                UNKNOWN
+                if since.shape == GIVEN_BACK and not _is_emptied(growth, counter)
+                else since.shape
+            )
 
 
-def _stands_still(growth: Growth, counter: DeviceCounter) -> bool:
-    """Whether the counter ends flat, for longer than the path's own rhythm would explain."""
-    sizes = [each[counter.device] for each in growth.sizes]
-    rises = [n for n in range(growth.onset + 1, len(sizes)) if sizes[n] > sizes[n - 1]]
-    gaps = [growth.steps[b] - growth.steps[a] for a, b in pairwise(rises) if b > a + 1]
-    wait = max(_SHORTEST_PAUSE, 1.5 * max(gaps)) if gaps else _four_entries(growth)
-    steps = counter.reading.steps
-    start = bisect_right(steps, steps[-1] - wait) - 1
-    if start < 0 or not rises or steps[start] <= growth.steps[rises[-1] - 1]:
-        return False
-    tail = counter.reading.low[start:]
-    return max(tail) - min(tail) < growth.rates[counter.device] * (steps[-1] - steps[start]) / 8
+def _is_emptied(growth: Growth, counter: DeviceCounter) -> bool:
+    seen = growth.steps[-1]
+    fall = counter.level(seen) - min(counter.floors(seen)[1], default=counter.level(seen))
+    return 0.5 < fall / max(1, growth.gained(counter.device, seen)) < 1.5
 
 
-def _may_be_free_lists(counter: DeviceCounter, residue: Residue, least: int) -> bool:
-    """CPython keeps freed tuples for reuse, and may take dozens of steps to lay in its stock."""
-    small = counter.history.run.reading(f"{counter.device}.small_objects")
-    if not small.steps or residue.gained(residue.steps[-1]) > FREE_LIST_BYTES:
-        return False
-    steps = residue.steps[residue.onset :]
-    rate = trend.slope(steps, [trend.value_at(small.steps, small.values, step) for step in steps])
-    return residue.rate - rate < max(least, rate)
+def _unwalked(counter: DeviceCounter, explained: float) -> list[Gain]:
+    """What the counter gained after the last snapshot, as in a run that is going or was killed."""
+    history = counter.history
+    if not history.steps or (seen := history.steps[-1]) >= counter.end:
+        return []
+    whole = of_series(history, UNWALKED, counter.device, *counter.floors(0))
+    gained = counter.level(counter.end) - counter.level(seen)
+    expected = round(explained * (counter.end - seen))
+    shape = UNKNOWN if whole.shape == GROWING else whole.shape
+    rate = (gained - expected) / (counter.end - seen)
+    return [
+        replace(
+            whole,
+            shape=shape,
+            rate=rate,
+            bytes=max(0, gained - expected),
+            first_step=seen + 1,
+            beside=expected,
+        )
+    ]
 
 
-def smallest_visible(counter: DeviceCounter, threshold: int) -> int:
-    """The slowest leak that would have stood out from this counter, had no path shown it."""
-    steps, values = counter.residue()
-    least = threshold if counter.precise else max(threshold, _SMALLEST_IN_RSS)
-    if len(steps) < 3:
-        return least
-    wobble = median(abs(after - before) for before, after in pairwise(values))
-    span = steps[-1] - steps[0]
-    return round(max(least, _FEWEST_STEPS_WORTH * least / span, 4 * wobble / span))
-
-
-def _held_by_library(library: list[Growth], residue: Residue, precise: bool) -> bool:
-    """Library state is walked only from the search that found it, so it is part of the residue."""
-    rates = [(growth, growth.rates[residue.device]) for growth in library]
-    holders = [(g, rate) for g, rate in rates if rate > residue.rate / 8 or g.hides_bytes]
-    holders = [(g, rate) for g, rate in holders if g.shape != trend.SAWTOOTH]
+def _held_by_library(library: list[Growth], rest: Gain, precise: bool) -> bool:
+    """Library state is walked only from the search that found it, so it is part of the rest."""
+    rates = [(g, _latest_rate(g, rest.device)) for g in library if g.shape != GIVEN_BACK]
+    holders = [(g, rate) for g, rate in rates if rate > rest.rate / 8 or g.hides_bytes]
     total = sum(rate for _, rate in holders)
-    if total < residue.rate / (50 if any(growth.hides_bytes for growth, _ in holders) else 3):
+    if total < rest.rate / (50 if any(growth.hides_bytes for growth, _ in holders) else 3):
         return False
     for growth, rate in holders:
-        if growth.shape != trend.GROWING or (precise and not 0.9 < total / residue.rate < 1.1):
-            growth.assume(residue.device, residue.rate * rate / total, residue.first_step)
+        if growth.shape != GROWING or (precise and not 0.9 < total / rest.rate < 1.1):
+            growth.assume(rest.device, rest.rate * rate / total, rest.first_step)
     return True
 
 
-def _confirms(witness: DeviceCounter, since: int, rate: float) -> bool:
-    """Pinned memory, and some extensions' own allocators, do not show in malloc's count."""
-    least = 0 if witness.precise else _SMALLEST_IN_RSS / 8
-    return trend.slope(*witness.floors(since)) > rate / 2 > least
+def _latest_rate(growth: Growth, device: str) -> float:
+    return max(0.0, trend.slope(growth.steps, [sizes[device] for sizes in growth.sizes]))
 
 
 def _share_out(
@@ -203,11 +187,3 @@ def _doubt(growth: Growth, device: str) -> float:
         return growth.rates[device]
     nodes = sum(holding.graph.host_bytes for holding in growth.holdings if holding.graph)
     return growth.rates[device] * nodes / max(1, growth.sizes[-1][device]) if device == "cpu" else 0
-
-
-def _object_rate(growing: list[Growth]) -> float:
-    return sum(
-        growth.rates["cpu"]
-        * min(1, sum(h.object_bytes for h in growth.holdings) / max(1, growth.sizes[-1]["cpu"]))
-        for growth in growing
-    )

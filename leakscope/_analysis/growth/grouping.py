@@ -7,20 +7,20 @@ import re
 from collections import Counter
 from dataclasses import dataclass, field
 
-from leakscope._analysis.growth.contents import GRAPH_KINDS, graph_bytes, kind_of
+from leakscope._analysis.growth.contents import graph_bytes, held_by
+from leakscope._analysis.growth.kind import Kind
 from leakscope._analysis.growth.paths import Growth
 from leakscope._model.records import ANY, Holding, Path
 from leakscope._model.run import Run
 
 _LONGEST_HOLDER = 200
 _MAJORITY = 0.9
-_STOPS_AT_ENTRY = ("hook-pileup", "held-exception", "host-objects")
 
 
 @dataclass
 class Suspect:
     run: Run
-    kind: str
+    kind: Kind
     members: list[Growth]  # the largest first; their bytes add up
     sharers: list[Growth] = field(default_factory=list)  # they hold the members' bytes too
 
@@ -47,13 +47,21 @@ class Suspect:
     def gained(self, device: str, step: int) -> int:
         return sum(member.gained(device, step) for member in self.members)
 
+    def size_when_full(self, device: str) -> int | None:
+        if not all(member.bound and member.items_per_step for member in self.members):
+            return None
+        per_entry = (
+            m.rates.get(device, 0) / m.items_per_step * (m.bound or 0) for m in self.members
+        )
+        return round(sum(per_entry))
+
     def edges(self, growth: Growth | None = None) -> list[Path]:
         """From the variable down to where most of the bytes are."""
         growth = growth or self.lead
         edges = self.run.lineage(growth.path)
         if growth.items is None:
             return edges
-        graphs = self.kind in GRAPH_KINDS
+        graphs = self.kind.graphs
         weights: Counter[int] = Counter()
         for holding in growth.holdings:
             for edge in self.run.lineage(holding.path)[len(edges) - 1 :]:
@@ -62,7 +70,7 @@ class Suspect:
         for edge in sorted(map(self.run.paths.__getitem__, weights), key=lambda edge: edge.id):
             if edge.parent == edges[-1].id and weights[edge.id] > most:
                 private = edge.label.startswith("._")  # such as a DTensor's `._local_tensor`
-                if (private or self.kind in _STOPS_AT_ENTRY) and edges[-1].id != growth.path:
+                if (private or self.kind.stops_at_entry) and edges[-1].id != growth.path:
                     break
                 edges.append(edge)
         return edges
@@ -95,9 +103,8 @@ class Suspect:
         others = (h for h in holders if joint not in (_without_indices(h), _without_keys(h)))
         return tuple(others)[:8]
 
-    def fingerprint(self) -> str:
-        paths = (self.run.spell(member.path) for member in self.members)
-        return fingerprint(min(map(_without_indices, paths)))
+    def name(self) -> str:
+        return min(_without_indices(self.run.spell(member.path)) for member in self.members)
 
 
 def fingerprint(text: str) -> str:
@@ -113,13 +120,15 @@ def _without_keys(holder: str) -> str:
     return re.sub(r"\['[^']*'\]", ANY, _without_indices(holder))
 
 
-def gather(run: Run, growths: list[Growth]) -> list[Suspect]:
+def gather(run: Run, growths: list[Growth], kinds: tuple[Kind, ...]) -> list[Suspect]:
+    """Each is of the first of `kinds` that matches it."""
     suspects: list[Suspect] = []
     owners: dict[int, Suspect] = {}
     families: dict[object, Suspect] = {}
     for growth in sorted(growths, key=lambda g: (_shares(g) is not None, -g.rate)):
-        kind = kind_of(run, growth)
-        keys = [(kind, key) for key in _family_keys(run, growth)]
+        held = held_by(run, growth)
+        kind = next(kind for kind in kinds if kind.matches(held))
+        keys = [(kind.name, key) for key in _family_keys(run, growth)]
         suspect = next((families[key] for key in keys if key in families), None)
         shared = owners.get(_shares(growth) or -1) if suspect is None else None
         if shared is not None and (growth.items is None or growth.rate < shared.lead.rate / 2):

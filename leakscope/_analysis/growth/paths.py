@@ -7,14 +7,16 @@ Only the topmost growing path of a branch is reported.
 
 from __future__ import annotations
 
+from bisect import bisect_right
 from collections import Counter
 from dataclasses import dataclass, field
 
-from msgspec.structs import replace
-
 from leakscope._analysis.series import trend
 from leakscope._analysis.series.snapshots import History, bytes_by_device
+from leakscope._analysis.series.trend import GIVEN_BACK, GROWING, SETTLED, UNKNOWN, Trend
 from leakscope._model.records import ANY, Holding, Store
+
+_PILE = 4  # steps' worth of graph nodes; one pass, such as a last prediction, leaves fewer
 
 
 @dataclass
@@ -27,12 +29,20 @@ class Growth:
     sizes: list[Counter[str]]
     onset: int  # an index into `steps`
     holdings: list[Holding]  # at the last snapshot or a sawtooth's peak; the path's own first
+    rises: int
+    last_step: int  # of the run
     rates: dict[str, float] = field(default_factory=dict)
     items: int | None = None  # None where one object grows
+    entries: int = 0  # of those, how many it gained
     items_per_step: float = 0.0
     bound: int | None = None
     preallocated: bool = False  # its bound is its length, and it fills by replacing placeholders
     store: Store | None = None
+    afresh: bool = False  # each value is a new one, and larger than the last
+    in_tail: bool = False  # it began after the last snapshot that was taken at a step
+    let_go: bool = False  # by the program itself, after the last step
+    stopped: bool = False  # graphs that piled up, and are held though no more come
+    references: bool = False  # the counter shows that the memory was in use already
     from_counter: bool = False  # its size was corrected by a counter
     assumed_start: int | None = None  # set where a counter gives its rate and its first step too
 
@@ -45,6 +55,10 @@ class Growth:
         if self.assumed_start is not None:
             return self.assumed_start
         return self.steps[self.onset] + 1 if self.onset else 1
+
+    @property
+    def is_new(self) -> bool:
+        return not any(self.sizes[self.onset].values())
 
     @property
     def has_graph(self) -> bool:
@@ -66,22 +80,21 @@ class Growth:
     def gained(self, device: str, step: int) -> int:
         """By the end of `step`, since watching began; carried on past the last snapshot."""
         values = [sizes[device] for sizes in self.sizes]
-        rate = self.rates.get(device, 0.0)
+        rate = self.rates.get(device, 0.0) if self.shape == GROWING else 0.0
         if self.assumed_start is not None:
-            return max(0, round(rate * (step - self.assumed_start + 1)))
-        base: float = values[self.onset]
-        if not self.onset:  # the newest entry may have been charged to a variable, hence -rate
-            base = max(-rate, values[0] - rate * self.steps[0])
-        if self.onset and step < self.steps[self.onset]:
-            return 0
-        level = trend.value_at(self.steps, values, step) + rate * max(0, step - self.steps[-1])
-        level -= rate * max(0, self.steps[0] - step)
+            return max(0, round(self.rates.get(device, 0) * (step - self.assumed_start + 1)))
+        base: float = min(values[: self.onset + 1]) if self.shape == GROWING else values[self.onset]
+        if rate and (not self.onset or values[1] - values[0] > rate / 2):
+            # It grew before the first snapshot, where a variable may have paid for its entry.
+            base = min(base, max(-rate, values[0] - rate * self.steps[0]))
+        level = trend.value_at(self.steps, values, step)
+        level += 0 if self.stopped else rate * max(0, min(step, self.last_step) - self.steps[-1])
         return max(0, round(level - base))
 
     def assume(self, device: str, rate: float, first_step: int) -> None:
         """For a holder seen too late or too unevenly to be judged: the counter speaks for it."""
-        self.shape, self.rates, self.assumed_start = trend.GROWING, {device: rate}, first_step
-        self.from_counter = True
+        self.shape, self.rates, self.assumed_start = GROWING, {device: rate}, first_step
+        self.from_counter, self.afresh = True, False
 
     def rescale(self, device: str, rate: float) -> None:
         """Take the size from a counter, and keep the walk's shape."""
@@ -94,29 +107,63 @@ class Growth:
 
 def find_growth(history: History) -> list[Growth]:
     """Every path that grows, has grown or goes up and down, topmost first."""
-    if not history.steps:
-        return []
     stores = {store.path: store for store in history.run.all(Store)}
-    found = []
-    waiting = list(history.children[None])
+    found: dict[int, Growth] = {}
+    waiting = list(history.children[None]) if history.steps else []
     for path in waiting:
         growth = _as_container(history, path)
-        if growth is None or not _is_rising(history, growth):
+        if growth is None or not (growth.shape == UNKNOWN or _is_rising(history, growth)):
             own = _in_place(history, path)
-            growth = own if own and (growth is None or own.shape == trend.GROWING) else growth
-        if growth is not None:
-            near = [*history.subtree(path), *(e.id for e in history.run.lineage(path)[::-1])]
-            growth.store = next((stores[each] for each in near if each in stores), None)
-            found.append(growth)
+            growth = own if own and (growth is None or own.shape == GROWING) else growth
         if growth is None or not _is_rising(history, growth) or growth.items is None:
             waiting += history.children.get(path, ())
-    return found
+        if growth is None:
+            continue
+        above = [edge.id for edge in history.run.lineage(path)[::-1]]
+        near = [*history.subtree(path), *above]
+        growth.store = next((stores[each] for each in near if each in stores), None)
+        _qualify(history, growth, above[-1])
+        # A container's figures include its entries', so only one of the two may stand.
+        outer = [found[p] for p in above[1:] if p in found and found[p].items is not None]
+        outer = [each for each in outer if each.shape == UNKNOWN]
+        matters = growth.has_graph or growth.rate >= history.run.header.threshold
+        if not outer or (growth.shape == GROWING and matters):
+            found[path] = growth
+            for each in outer:
+                del found[each.path]
+    return list(found.values())
 
 
 def _is_rising(history: History, growth: Growth) -> bool:
     if growth.path in history.library:  # there may have been time for a single rise only
-        return growth.shape != trend.SAWTOOTH and growth.rate > 0
-    return growth.shape == trend.GROWING
+        return growth.shape != GIVEN_BACK and growth.rate > 0
+    return growth.shape == GROWING
+
+
+def _qualify(history: History, growth: Growth, root: int) -> None:
+    """Note whether it is made afresh, and whether the program let go of it."""
+    last = history.steps.index(growth.steps[-1])
+    since = range(history.steps.index(growth.steps[growth.onset]) + 1, last + 1)
+    totals = [sum(sizes.values()) for sizes in growth.sizes[growth.onset :]]
+    rises = [n for n, a, b in zip(since, totals, totals[1:], strict=False) if b > a]
+    new_calls = len(rises) > 1 and all(root in history.snapshots[n].new_calls for n in rises)
+    chained = any(h.graph is not None and h.graph.chained for h in growth.holdings)
+    growth.in_tail = since.start >= history.in_steps
+    # A graph that reaches back into no earlier step was made in this one, whatever line stored it.
+    unfed = growth.store is None or (growth.has_graph and not growth.in_tail)
+    unfed &= growth.items is None and not chained and not growth.stopped
+    growth.afresh = new_calls or unfed or bool(growth.store and growth.store.refilled)
+    if growth.afresh and growth.shape == GROWING:  # nothing tells how large the values will get
+        growth.shape = UNKNOWN
+    if last + 1 < len(history.steps):
+        paths = history.run.paths
+        running = [
+            any(paths[path].where == paths[root].where for path in history.holdings[n])
+            for n in (history.in_steps - 1, last + 1)
+        ]
+        growth.let_go = running != [True, False]  # else it died with the loop's function
+        if growth.let_go and growth.path in history.between and growth.in_tail:
+            growth.shape = GIVEN_BACK  # as after each earlier validation
 
 
 def _lengths(history: History, path: int) -> tuple[list[int], int | None] | None:
@@ -126,123 +173,108 @@ def _lengths(history: History, path: int) -> tuple[list[int], int | None] | None
     if last is None or last.items is None:
         return None
     lengths = [(holding.items or 0) if holding else 0 for holding in own]
-    if len(set(lengths) - {0}) > 1:
-        return lengths, last.bound
     # A list made at its full length fills up as its placeholders are replaced.
-    paths = history.run.paths
-    for child in history.children.get(path, ()):
-        if paths[child].label == ANY and history.changes[child] > 2:
+    for child in history.children.get(path, ()) if len(set(lengths) - {0}) < 2 else ():
+        if history.run.paths[child].label == ANY and history.changes[child] > 2:
             counts = [h[child].count if child in h else 0 for h in history.holdings]
-            return counts, last.items
-    return None
+            if len(set(counts) - {0}) > 1:
+                return counts, last.items
+    return lengths, last.bound
 
 
 def _as_container(history: History, path: int) -> Growth | None:
-    children = history.children.get(path, ())
-    if history.changes[path] < 2 and not any(history.changes[child] > 2 for child in children):
+    if (measured := _lengths(history, path)) is None or len(set(measured[0])) < 2:
         return None
-    if (measured := _lengths(history, path)) is None:
-        return None
-    lengths, bound = measured
-    paths = history.subtree(path)
-    indices = list(history.indices(path))
-    if (last := history.holdings[-1].get(path)) and last.linked and history.cut_short:
+    paths, indices = history.subtree(path), list(history.indices(path))
+    if history.cut_short and any(h.linked for h in history.at(history.in_steps - 1, [path])):
         # Links cannot be sampled, so a count stops rising where the walk was cut short.
         whole = [n for n in indices if not any(holding.cut for holding in history.at(n, paths))]
         indices = whole if len(whole) > trend.FEWEST_RISES else indices
-    steps, lengths = [history.steps[n] for n in indices], [lengths[n] for n in indices]
-    shape = trend.judge(steps, lengths)
-    if shape.shape == trend.FLAT:
-        return None
-    sizes = [bytes_by_device(history.at(n, paths)) for n in indices]
-    growth = Growth(path, shape.shape, steps, sizes, shape.onset, history.at(indices[-1], paths))
-    if shape.shape == trend.SAWTOOTH:
-        growth.holdings = history.at(indices[_peak(sizes)], paths)
-    growth.items, growth.items_per_step, growth.bound = lengths[-1], shape.rate, bound
-    growth.preallocated = last is not None and last.bound is None and bound is not None
+    steps, lengths = [history.steps[n] for n in indices], [measured[0][n] for n in indices]
+    shape, count = history.judge(steps, lengths), history.kept(steps, lengths)
+    growth = _measure(history, path, paths, indices[:count], shape)
+    growth.items, growth.items_per_step, growth.bound = lengths[count - 1], shape.rate, measured[1]
+    growth.preallocated = growth.bound is not None and not any(h.bound for h in growth.holdings[:1])
+    totals = [sum(sizes.values()) for sizes in growth.sizes]
     if shape.growing:
-        by_bytes = trend.judge(steps, [sum(each.values()) for each in sizes], _jitter(growth))
+        # A hundredth of the mean rate is noise: a list of numbers leaks once it gets tensors.
+        noise = max(0, totals[-1] - totals[0]) / (growth.steps[-1] - growth.steps[0]) / 100
+        by_bytes = history.judge_bytes(growth.steps, totals, noise)
         if by_bytes.growing:
             growth.onset = max(shape.onset, by_bytes.onset)
-        elif by_bytes.shape != trend.SAWTOOTH and not growth.estimated:
-            growth.shape, growth.onset, shape = by_bytes.shape, by_bytes.onset, by_bytes
-            return _with_rates(growth, shape.rate)
-    if shape.shape == trend.SLOWING and lengths[-1]:
-        return _with_rates(growth, shape.rate * sum(sizes[-1].values()) / lengths[-1])
-    return _with_rates(growth, None)
-
-
-def diffuse_growth(history: History, known: list[Growth], least: float) -> Growth | None:
-    """Growth of the walk's total that no one path shows, as when it moves between holders."""
-    steps, walked = history.steps, history.walked
-    for device in walked[-1] if steps else ():
-        rising = [g for g in known if g.shape != trend.SAWTOOTH and g.path not in history.library]
-        explained = sum(g.rates.get(device, 0) for g in rising if g.shape != trend.LEVELLED)
-        shape = trend.judge(steps[1:], [sizes[device] for sizes in walked[1:]], noise=least / 4)
-        rate = shape.rate - explained
-        if not shape.growing or rate < max(least, explained):
-            continue
-        taken = {
-            path for g in rising if g.shape == trend.GROWING for path in history.subtree(g.path)
-        }
-
-        def gain(path: int, device: str = device, taken: set[int] = taken) -> int:
-            paths = [each for each in history.subtree(path) if each not in taken]
-            first, last = (bytes_by_device(history.at(n, paths))[device] for n in (1, -1))
-            return last - first
-
-        path = max(set(history.children[None]) - history.library, key=gain)
-        while (child := max(history.children.get(path, ()), key=gain, default=None)) is not None:
-            if gain(child) < 0.75 * gain(path) or history.run.paths[child].label == ANY:
-                break
-            path = child
-        paths = history.subtree(path)
-        sizes = [bytes_by_device(history.at(n, paths)) for n in range(len(steps))]
-        if gain(path) < rate * (steps[-1] - steps[shape.onset + 1]) / 2:
-            continue
-        growth = Growth(path, trend.GROWING, steps, sizes, 0, history.at(-1, paths))
-        growth.items = max((holding.count for holding in growth.holdings), default=0)
-        growth.assume(device, rate, steps[shape.onset + 1] + 1 if shape.onset else 1)
-        seen = [g for g in known if g.store and g.shape != trend.GROWING]
-        stored = max(seen, key=lambda g: max(each[device] for each in g.sizes), default=None)
-        growth.store = (
-            stored.store and replace(stored.store, observed=False, edits=()) if stored else None
-        )
-        return growth
-    return None
-
-
-def _peak(sizes: list[Counter[str]]) -> int:
-    return max(range(len(sizes)), key=lambda index: sum(sizes[index].values()))
-
-
-def _jitter(growth: Growth) -> float:
-    """A hundredth of the mean rate: a list of numbers begins to leak when it gets tensors."""
-    gain = sum(growth.sizes[-1].values()) - sum(growth.sizes[0].values())
-    return max(0.0, gain / (growth.steps[-1] - growth.steps[0]) / 100)
+        elif by_bytes.shape != GIVEN_BACK and not (growth.estimated or growth.has_graph):
+            growth.shape, growth.onset, growth.rises = (
+                by_bytes.shape,
+                by_bytes.onset,
+                by_bytes.rises,
+            )
+    growth.entries = lengths[count - 1] - lengths[growth.onset]
+    return _with_rates(history, growth)
 
 
 def _in_place(history: History, path: int) -> Growth | None:
-    if history.changes[path] < 3:
+    if history.changes[path] <= (path in history.holdings[0]):
         return None
-    own = [history.at(n, (path,)) for n in history.indices(path)]
-    steps = history.steps[-len(own) :]
-    shape = trend.judge(steps, [sum(h.total_bytes for h in each) for each in own])
-    chained = any(h.graph is not None and h.graph.chained for each in own for h in each)
-    if shape.shape == trend.FLAT or (shape.shape == trend.SAWTOOTH and not chained):
-        return None
-    sizes = list(map(bytes_by_device, own))
-    growth = Growth(path, shape.shape, steps, sizes, shape.onset, own[-1])
-    if shape.shape == trend.SAWTOOTH:
-        growth.holdings = own[_peak(sizes)]
-    return _with_rates(growth, shape.rate if shape.shape == trend.SLOWING else None)
+    indices = history.indices(path)
+    totals = [sum(h.total_bytes for h in history.at(n, [path])) for n in indices]
+    steps = history.steps[indices.start :]
+    shape = history.judge_bytes(steps, totals, 0)
+    growth = _measure(history, path, [path], indices[: history.kept(steps, totals)], shape)
+    return _with_rates(history, growth) if shape.rises or growth.has_graph else None
 
 
-def _with_rates(growth: Growth, total: float | None) -> Growth:
-    first = growth.onset + (len(growth.steps) - growth.onset > trend.FEWEST_RISES)
+def _measure(
+    history: History, path: int, paths: list[int], indices: trend.Steps, shape: Trend
+) -> Growth:
+    sizes = [bytes_by_device(history.at(n, paths)) for n in indices]
+    peak = max(range(len(sizes)), key=lambda n: sum(sizes[n].values()))
+    holdings = history.at(indices[peak if shape.shape == GIVEN_BACK else -1], paths)
+    steps = [history.steps[n] for n in indices]
+    return Growth(
+        path, shape.shape, steps, sizes, shape.onset, holdings, shape.rises, history.run.steps
+    )
+
+
+def _with_rates(history: History, growth: Growth) -> Growth:
+    steps, onset, entries = growth.steps, growth.onset, growth.entries
+    totals = [sum(sizes.values()) for sizes in growth.sizes]
+    if growth.shape in (SETTLED, UNKNOWN) and (passes := _passes_piled(history, growth, entries)):
+        growth.shape, growth.stopped = GROWING, True
+        entries = entries or round(passes)
+    last = totals.index(max(totals[onset:]), onset) if growth.stopped else len(steps) - 1
+    if (in_steps := bisect_right(steps, history.last_step)) > onset + trend.FEWEST_RISES:
+        last = min(last, in_steps - 1)  # the tail has a pace of its own
     for device in {device for sizes in growth.sizes for device in sizes}:
         values = [sizes[device] for sizes in growth.sizes]
-        growth.rates[device] = max(0.0, trend.slope(growth.steps[first:], values[first:]))
-    if total is not None and (fitted := growth.rate):
-        growth.rates = {device: rate * total / fitted for device, rate in growth.rates.items()}
+        if growth.rises >= trend.FEWEST_RISES and last > onset + 1:
+            first = onset + (last - onset > trend.FEWEST_RISES)
+            rate = trend.slope(steps[first : last + 1], values[first : last + 1])
+        elif growth.rises > 1:  # it may have begun anywhere in a long gap, which flattens a fit
+            gaps = range(onset + 1, len(steps))
+            rate = max((values[n] - values[n - 1]) / (steps[n] - steps[n - 1]) for n in gaps)
+        else:
+            rate = (values[last] - values[onset]) / max(1, entries)
+        growth.rates[device] = max(0.0, rate)
     return growth
+
+
+def _passes_piled(history: History, growth: Growth, entries: int) -> float:
+    """How many passes left graphs that it still holds, if several did and none is replaced."""
+    paths = [holding.path for holding in growth.holdings if holding.graph]
+    indices = [history.steps.index(step) for step in growth.steps[growth.onset :]] if paths else []
+    graphs = [[h.graph for h in history.at(n, paths) if h.graph] for n in indices]
+    nodes = [sum(graph.nodes for graph in each) for each in graphs]
+    if not graphs or growth.bound:
+        return 0
+    if any(graph.newest is None for graph in graphs[-1]):  # the first release did not record it
+        growth.shape = UNKNOWN if growth.rises >= trend.FEWEST_RISES else growth.shape
+        return 0
+    newest = [[graph.newest for graph in each] for each in graphs]
+    counts = [sum(h.count for h in history.at(n, paths)) for n in indices]
+    size = counts if entries > 0 else nodes
+    if any(size[n] <= size[n - 1] and newest[n] != newest[n - 1] for n in range(1, len(size))):
+        return 0  # a window that moves on
+    passes = (nodes[-1] - nodes[0]) / history.nodes_per_step if history.nodes_per_step else entries
+    if growth.shape == UNKNOWN and growth.rises > 1:  # it is not over, and may yet be emptied
+        return 0
+    return max(passes, 1) if growth.rises >= trend.FEWEST_RISES or passes >= _PILE else 0

@@ -4,25 +4,16 @@ from __future__ import annotations
 
 import re
 
-from leakscope._analysis.growth.contents import GRAPH_KINDS, contents, graph_bytes
+from leakscope._analysis.growth.contents import contents, graph_bytes
 from leakscope._analysis.growth.grouping import Suspect
 from leakscope._analysis.growth.paths import Growth
+from leakscope._analysis.kinds.graphs import GROWING_GRAPH
+from leakscope._analysis.kinds.objects import HOST_OBJECTS
 from leakscope._model.base import Location
 from leakscope._model.records import Graph, Holding, Tensors
 from leakscope._model.results import Link
 from leakscope._units import plural, size
 
-_SUMMARIES = {
-    "retained-graph": "{container} keeps an autograd graph with every entry",
-    "growing-graph": "one autograd graph gets longer with every {unit}",
-    "accumulated-tensors": "{container} keeps gathering tensors",
-    "view-keeps-base": "{container} keeps small views that pin whole storages",
-    "numpy-alias": "{container} keeps small values that pin memory shared by NumPy and torch",
-    "held-exception": "{container} keeps exceptions, whose tracebacks keep their frames' tensors",
-    "hook-pileup": "hooks are registered again and again and never removed",
-    "shared-memory": "{container} keeps DataLoader batches in shared memory",
-    "host-objects": "{container} keeps gathering Python objects",
-}
 _CONTAINERS = {"_lru_cache_wrapper": "cache", "cycle": "cycle", "OrderedDict": "dict"}
 
 
@@ -35,12 +26,12 @@ def _container(suspect: Suspect) -> str:
 
 
 def summary(suspect: Suspect, unit: str) -> str:
-    if suspect.lead.items is None and suspect.kind != "growing-graph":
-        thing = "object" if suspect.kind == "host-objects" else "tensor"
+    if suspect.lead.items is None and suspect.kind is not GROWING_GRAPH:
+        thing = "object" if suspect.kind is HOST_OBJECTS else "tensor"
         return f"one {thing} gets larger with every {unit}"
     container = _container(suspect)
     article = "an" if container[:1].lower() in "aeiou" else "a"
-    return _SUMMARIES[suspect.kind].format(container=f"{article} {container}", unit=unit)
+    return suspect.kind.summary.format(container=f"{article} {container}", unit=unit)
 
 
 def holder_detail(suspect: Suspect, unit: str) -> str:
@@ -48,11 +39,13 @@ def holder_detail(suspect: Suspect, unit: str) -> str:
     where = f"{root.label} is {root.where}"
     if lead.items is None:
         return root.where if root.id == lead.path else where
+    if lead.stopped:
+        return f"{_container(suspect)} of {lead.items:,}; {where}"
     pace = lead.items_per_step
     gain = f"+{pace:,.0f} per {unit}" if pace > 9.5 else f"+{round(pace, 1):g} per {unit}"
     if 0 < pace < 0.75:
         gain = f"+1 every {round(1 / pace, 1):g} {unit}s"
-    items = lead.items + round(pace * (suspect.run.steps - lead.steps[-1]))
+    items = lead.items + round(pace * max(0, suspect.run.steps - lead.steps[-1]))
     items = min(items, lead.bound or items)
     bound = f" (at most {lead.bound:,})" if lead.bound else ""
     return f"{_container(suspect)} of {items:,}{bound}, {gain}; {where}"
@@ -72,7 +65,7 @@ def _place(at: Location) -> str:
 
 
 def heaviest(suspect: Suspect) -> Holding | None:
-    graphs = suspect.kind in GRAPH_KINDS
+    graphs = suspect.kind.graphs
     return max(
         suspect.lead.holdings,
         key=lambda h: graph_bytes(h) if graphs else sum(group.bytes for group in h.tensors),
@@ -105,11 +98,11 @@ def keeps(suspect: Suspect, device: str, unit: str) -> str:
     if holding is None:
         return ""
     group = max(holding.tensors, key=lambda group: group.bytes, default=None)
-    if suspect.kind == "growing-graph" and holding.graph is not None:
+    if suspect.kind is GROWING_GRAPH and holding.graph is not None:
         age = max(1, lead.steps[-1] - lead.first_step + 1)
         return f"per {unit}, " + _graph_keeps(holding.graph, age, device)
     entry = f"{size(lead.sizes[-1][device] / max(1, lead.items or 1))}"
-    if group is None or suspect.kind in ("host-objects", "hook-pileup", "held-exception"):
+    if group is None or suspect.kind.stops_at_entry:
         if lead.items is None:
             return f"one object, now {entry}"
         inside = f"; largest part: {looks(group)}" if group and group.bytes else ""
@@ -120,12 +113,12 @@ def keeps(suspect: Suspect, device: str, unit: str) -> str:
     value = f"one {looks(group)} {noun}{elsewhere} ({size(group.used_bytes / count)})"
     if lead.items is None:
         return f"one {noun}, now {looks(group)}"
-    if suspect.kind == "retained-graph" and holding.graph is not None:
+    if suspect.kind.graphs and holding.graph is not None:
         graph = _graph_keeps(
             holding.graph, sum(each.count for each in holding.tensors) or 1, device
         )
         return f"per entry, {value} whose grad_fn holds {graph}"
-    if suspect.kind in ("view-keeps-base", "numpy-alias") or group.bytes > 2 * group.used_bytes > 0:
+    if suspect.kind.pins or group.bytes > 2 * group.used_bytes > 0:
         pinned = entry if lead.from_counter else size(group.bytes / count)
         return (
             f"each {noun}, {looks(group)}, keeps {pinned} to use {size(group.used_bytes / count)}"

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from leakscope._analysis.growth.contents import GRAPH_KINDS, graph_bytes
+from leakscope._analysis.growth.contents import graph_bytes
 from leakscope._analysis.growth.grouping import Suspect
 from leakscope._analysis.growth.paths import Growth
 from leakscope._analysis.patch import evidence
 from leakscope._analysis.patch.diff import unified_diff
 from leakscope._model.records import Edit, Holding, Store
 
-_COPIED_KINDS = ("view-keeps-base", "numpy-alias", "shared-memory")
 _MOST_LEFT = 0.1
 
 
@@ -78,9 +77,9 @@ def _call(suspect: Suspect, growth: Growth, holding: Holding, edit: Edit | None)
         if scalar and edit is not None and edit.numeric and not edit.each and not attribute:
             return ".item()"  # not for an attribute, which may be a module's buffer
         return ".detach().clone()" if oversized and growth.items is not None else ".detach()"
-    if suspect.kind not in (*_COPIED_KINDS, *GRAPH_KINDS) or growth.items is None:
+    if not (suspect.kind.copied or suspect.kind.graphs) or growth.items is None:
         return ""
-    pins = suspect.kind in _COPIED_KINDS and any(
+    pins = suspect.kind.copied and any(
         group.shared or group.form == "foreign" for group in holding.tensors
     )
     if not oversized and not pins:

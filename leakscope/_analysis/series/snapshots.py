@@ -1,14 +1,22 @@
-"""The snapshots of a run as series, one for each path."""
+"""The snapshots of a run as series, one for each path.
+
+The series run along the steps and then on into the tail: the batches that came after the last step.
+"""
 
 from __future__ import annotations
 
+from bisect import bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Iterable
+from itertools import pairwise
+from statistics import median
 
+from leakscope._analysis.series import trend
 from leakscope._model.records import Holding, HostState, Snapshot
-from leakscope._model.run import Run
+from leakscope._model.run import Reading, Run
 
 _MOST_SNAPSHOTS = 240
+_LET_GO = 0.25  # of a series' range; less is jitter
 
 
 def bytes_by_device(holdings: Iterable[Holding]) -> Counter[str]:
@@ -25,8 +33,8 @@ def bytes_by_device(holdings: Iterable[Holding]) -> Counter[str]:
 
 
 def _chosen(snapshots: list[Snapshot]) -> set[int]:
-    """Those of distinct steps; of very many, an even spread and all of the last few."""
-    by_step = {each.step: index for index, each in enumerate(snapshots) if not each.off_beat}
+    """Those at the ends of distinct steps; of very many, an even spread and all of the last few."""
+    by_step = {s.step: n for n, s in enumerate(snapshots) if not s.off_beat and not s.interlude}
     ordered, last = [], -1
     for step, index in sorted(by_step.items()):
         if index > last and step > 0:
@@ -39,24 +47,42 @@ class History:
     def __init__(self, run: Run) -> None:
         self.run = run
         self.steps: list[int] = []
+        self.snapshots: list[Snapshot] = []
         self.holdings: list[dict[int, Holding]] = []
-        self.hosts: list[HostState] = []
         self.walked: list[Counter[str]] = []  # all that each snapshot found from the user's roots
         self.library: set[int] = set()  # paths that are walked only once a search has found them
-        self.cut_short = False
+        self.between: set[int] = set()  # paths that changed between two steps, as in a validation
         self.changes: Counter[int] = Counter()
         self.children: defaultdict[int | None, list[int]] = defaultdict(list)
         for path in run.paths.values():
             self.children[path.parent].append(path.id)
             if path.role == "library" or path.parent in self.library:
                 self.library.add(path.id)
+        # The end of the last step is not seen where it would have come with the next batch.
+        self.last_step = next((row.step for row in reversed(run.rows) if row.values), 0)
         chosen = _chosen(run.all(Snapshot))
+        self.in_steps, last = len(chosen), max(chosen, default=len(run.all(Snapshot)))
         for index, (snapshot, holdings) in enumerate(run.snapshots()):
-            self.changes.update(holding.path for holding in snapshot.changed)
+            changed = [holding.path for holding in snapshot.changed]
+            self.changes.update(changed)
+            tail = index > last and snapshot.step == self.last_step
             if index in chosen:
-                self._keep(snapshot, holdings)
+                self._keep(snapshot.step, snapshot, holdings)
+            elif snapshot.interlude and tail and len(self.steps) < 2 * _MOST_SNAPSHOTS:
+                step = max(snapshot.step + snapshot.interlude.batches, self.steps[-1] + 1)
+                self._keep(step, snapshot, holdings)
+            elif snapshot.interlude:
+                self.between.update(changed)
+        self.hosts: list[HostState] = [snapshot.host for snapshot in self.snapshots]
+        alive = ([w for w in host.workers if w.anonymous_bytes] for host in self.hosts[::-1])
+        self.workers = next(filter(None, alive), [])
+        self.cut_short = any(snapshot.cut_short for snapshot in self.snapshots)
+        self.nodes_per_step = median(
+            [s.nodes_per_step for s in self.snapshots[: self.in_steps]] or [0]
+        )
+        self.end = max([run.steps, *self.steps[-1:]])
 
-    def _keep(self, snapshot: Snapshot, holdings: dict[int, Holding]) -> None:
+    def _keep(self, step: int, snapshot: Snapshot, holdings: dict[int, Holding]) -> None:
         before = self.holdings[-1] if self.holdings else {}
         walked = Counter(self.walked[-1]) if self.walked else Counter()
         for these, those, count in (
@@ -65,11 +91,54 @@ class History:
         ):
             different = (h for path, h in these.items() if those.get(path) is not h)
             count(bytes_by_device(h for h in different if h.path not in self.library))
-        self.steps.append(snapshot.step)
+        self.steps.append(step)
+        self.snapshots.append(snapshot)
         self.holdings.append(dict(holdings))
-        self.hosts.append(snapshot.host)
         self.walked.append(walked)
-        self.cut_short |= snapshot.cut_short
+
+    def reading(self, channel: str) -> Reading:
+        """A counter at each row, and then at each snapshot of the tail."""
+        found = self.run.reading(channel)
+        for step, snapshot in zip(self.steps, self.snapshots, strict=True):
+            level = snapshot.interlude.counters.get(channel) if snapshot.interlude else None
+            if level is not None and step > max(found.steps[-1:], default=0):
+                found.steps.append(step)
+                for column in (found.values, found.low, found.high):
+                    column.append(level)
+        return found
+
+    def kept(self, steps: trend.Steps, values: trend.Values) -> int:
+        """How many points count. What a program lets go on its way out excuses no growth."""
+        count = self._in_steps(steps)
+        peak = max(values[max(0, count - 1) :], default=0)
+        least = peak - _LET_GO * (peak - min(values, default=0))
+        return max([count, *(n + 1 for n in range(count, len(steps)) if values[n] >= least)])
+
+    def _in_steps(self, steps: trend.Steps) -> int:
+        tail = self.steps[self.in_steps : self.in_steps + 1]
+        return bisect_right(steps, tail[0] - 1) if tail else len(steps)
+
+    def judge(self, steps: trend.Steps, values: trend.Values, noise: float = 0.0) -> trend.Trend:
+        """The steps are judged first: that their growth stops when they do is no excuse either."""
+        count, end = self._in_steps(steps), self.kept(steps, values)
+        if 0 < count < end:  # the tail's first point is the last that tells of the steps
+            last = max(self.last_step, steps[count - 1] + 1)
+            found = trend.judge([*steps[:count], last], values[: count + 1], noise)
+            if found.growing or (found.shape == trend.UNKNOWN and found.onset < count - 1):
+                return found
+        return trend.judge(steps[:end], values[:end], noise)
+
+    def judge_bytes(self, steps: trend.Steps, values: trend.Values, noise: float) -> trend.Trend:
+        """A climb that is too slow to matter must not hide a faster one that begins late."""
+        found, least = self.judge(steps, values, noise), self.run.header.threshold
+        moves = zip(pairwise(steps), pairwise(values), strict=True)
+        if (
+            found.growing
+            and noise < (usual := median((b - a) / (y - x) for (x, y), (a, b) in moves)) < least
+        ):
+            faster = self.judge(steps, values, max(least, 2 * usual))
+            return faster if faster.shape in (trend.GROWING, trend.UNKNOWN) else found
+        return found
 
     def indices(self, path: int) -> range:
         """The snapshots that looked for a path."""

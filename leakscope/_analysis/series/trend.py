@@ -1,48 +1,182 @@
-"""Does a series keep growing?
+"""The one judge of growth, for the series of a path, a counter or a worker.
 
-The series may be sparse, unevenly spaced, stepped, noisy or a sawtooth caught at any phase, so no
-line is fitted until its shape is known:
+A series may be sparse, uneven, stepped, noisy or a sawtooth caught at any phase. So it is judged by
+its floor: at each point, the least that it ever falls back to.
 
-1. A series that falls back is judged on its floor. It grows only if its lows and highs both climb
-   from third to third, or if its last climb goes far beyond every earlier peak.
-2. A series that never falls back grows if it rose at least three times, its last rise is about as
-   recent as its rhythm predicts, and the rises are not dying away.
+1. Where the floor has gained far more than any fall gave back, the floor's rises are judged. They
+   are growing if they keep their rhythm to the end, and settled if they have long stopped.
+2. Any other series has teeth, and the bottoms of the teeth are judged as a series of their own.
 
-Blind spot: the first tooth of a sawtooth is a leak until it falls.
+Blind spots: a first tooth is growth until it falls, and a later one passes until it is twice as
+high as any before it.
 """
 
 from __future__ import annotations
 
 from bisect import bisect_right
 from collections.abc import Sequence
-from dataclasses import dataclass
-from itertools import combinations, pairwise
+from dataclasses import dataclass, replace
+from itertools import accumulate, combinations, pairwise
 from statistics import median
 
-GROWING = "growing"
-STARTING = "starting"  # rose just now, too few times to tell
-SLOWING = "slowing"
-LEVELLED = "levelled"
-SAWTOOTH = "sawtooth"
-FLAT = "flat"
+GROWING, SETTLED, GIVEN_BACK, UNKNOWN = "growing", "settled", "given back", "not yet known"
 
-FEWEST_RISES = 3
-_LONG_ENOUGH = 20  # steps of growth at the end of a run, or a quarter of a short run
-_MOST_FITTED = 40
+FEWEST_RISES = 3  # two are one interval, and no rhythm
+_LONG_ENOUGH = 20  # steps of growth, or a quarter of a short run: warm-ups are shorter
+_FEWEST_RECENT = 9  # points: so many do not ascend by chance, even with ties
+_BEYOND = 2  # times the highest tooth, since sparse points catch about half of one
+_FALL = 0.25  # of the highest tooth; less is jitter
+_LEAST_FLOOR_GAIN = 0.02  # of the highest tooth; the bottoms of noisy teeth differ by that
+_APART = 3  # times: a pause or a lump that is so much larger than the rest is a thing of its own
+_LATE = 1.25  # times the longest pause: a rise that is later than this is overdue
+_QUIET_PAUSES = 2  # times the longest pause: two rises have then failed to come
+_QUIET_SHARE, _QUIET_STEPS = 0.1, 3  # of the time that it grew, and at the least
+_DYING, _STILL_FALLING = 0.3, 0.7  # the last quarter's rate, of the first half's and the third's
+_STEADY = 0.1  # how far the rate of a steady climb strays
+_MOST_FITTED = 40  # points, as the fit is quadratic
+
+Steps = Sequence[int]
+Values = Sequence[float]
 
 
 @dataclass(frozen=True)
 class Trend:
     shape: str
-    rate: float = 0.0  # per step, while it grows; for SLOWING, the latest rate
+    rate: float = 0.0  # per step, while it grew; the latest rate if that is dying away
     onset: int = 0  # index of the last point before the growth
+    rises: int = 0
 
     @property
     def growing(self) -> bool:
         return self.shape == GROWING
 
 
-def slope(steps: Sequence[int], values: Sequence[float]) -> float:
+def judge(steps: Steps, values: Values, noise: float = 0.0) -> Trend:
+    """`noise` is a rate: changes slower than that many units a step count as none."""
+    if len(steps) < 2 or max(values) == min(values):
+        return Trend(SETTLED)
+    values, lump = _without_lump(steps, values)
+    floor = list(accumulate(values[::-1], min))[::-1]
+    quarter = bisect_right(steps, steps[0] + (steps[-1] - steps[0]) / 4) - 1
+    recent = max(0, min(quarter, len(steps) - _FEWEST_RECENT))
+    lows = list(accumulate(values, min))
+    tooth = max(values[n] - max(lows[n], floor[n]) for n in range(recent, len(steps)))
+    climb = _judge_floor(steps, floor, noise, tooth) or Trend(
+        SETTLED, 0.0, max(0, lump - 1), bool(lump)
+    )
+    falls = [n for n in range(1, len(steps)) if values[n - 1] - values[n] > _FALL * tooth > 0]
+    if not falls or values[-1] - values[falls[-1]] > _BEYOND * tooth:
+        return climb
+    teeth = _judge_teeth(steps, values, falls, tooth, noise)
+    beyond = climb.growing and values[-1] - floor[recent] > _BEYOND * tooth
+    return climb if beyond and teeth.shape == UNKNOWN else teeth
+
+
+def _judge_floor(steps: Steps, floor: Values, noise: float, tooth: float = 0) -> Trend | None:
+    gains = ((n, floor[n] - floor[n - 1]) for n in range(1, len(steps)))
+    if not (rises := [n for n, gain in gains if gain > noise * (steps[n] - steps[n - 1])]):
+        return None
+    latest, since_warm_up = _spells(steps, rises)
+    found = _judge_rises(steps, floor, latest, tooth)
+    return found if found.growing else _judge_rises(steps, floor, since_warm_up, tooth)
+
+
+def _without_lump(steps: Steps, values: Values) -> tuple[Values, int]:
+    """One allocation, such as a library's cache, would pass for a ramp between sparse points."""
+    gains = [0, *(after - before for before, after in pairwise(values))]
+    at = max(range(1, len(gains)), key=gains.__getitem__)
+    rates = [gains[n] / (steps[n] - steps[n - 1]) for n in range(at, len(gains))]
+    alone = len(rates) > 1 and rates[0] > _APART * max(rates[1:])
+    if not alone or gains[at] < _APART * (sum(gain for gain in gains if gain > 0) - gains[at]):
+        return values, 0
+    if values[-1] < values[at] - gains[at] / 2:  # it was a tooth
+        return values, 0
+    return [value - gains[at] * (n >= at) for n, value in enumerate(values)], at
+
+
+def _judge_teeth(
+    steps: Steps, values: Values, falls: list[int], tooth: float, noise: float
+) -> Trend:
+    at = [0, *falls]
+    if at[-1] < len(steps) - 1 and values[-1] - values[at[-1]] < _LEAST_FLOOR_GAIN * tooth:
+        at.append(len(steps) - 1)  # it has stayed at its last bottom
+    if len(at) == len(steps):
+        return Trend(GIVEN_BACK)
+    found = judge([steps[n] for n in at], [values[n] for n in at], noise)
+    ceiling = _judge_floor(steps[: falls[-1]], list(accumulate(values[: falls[-1]], max)), noise)
+    lifted = found.rises >= _FEWEST_RECENT or (ceiling is not None and ceiling.shape != SETTLED)
+    if lifted and found.shape in (GROWING, UNKNOWN):
+        # The last bottom may lie lower than was seen: it had time to climb again.
+        moves = zip(pairwise(steps), pairwise(values), strict=True)
+        pace = median((b - a) / (y - x) for (x, y), (a, b) in moves if b > a)
+        hidden = min(pace * (steps[falls[-1]] - steps[falls[-1] - 1]), _BEYOND * tooth)
+        before = at[: max(found.onset, min(1, len(at) - 2)) + 1]
+        gain = values[at[-1]] - hidden - max(values[n] for n in before[-_FEWEST_RECENT:])
+        if gain > tooth * (_LEAST_FLOOR_GAIN if found.growing else 1 / _BEYOND):
+            return replace(found, onset=at[found.onset], rises=max(2, found.rises))
+    return Trend(GIVEN_BACK)
+
+
+def _spells(steps: Steps, rises: list[int]) -> tuple[list[int], list[int]]:
+    """The rises since the last long pause, and those since the pause that ended the warm-up."""
+    latest = since_warm_up = rises
+    pauses = [steps[b - 1] - steps[a] for a, b in pairwise(rises)]
+    usual = sorted(pauses)[-FEWEST_RISES] if len(pauses) >= FEWEST_RISES else 0  # so, a rhythm
+    closest = steps[-1]
+    for position in range(len(pauses) - 1, -1, -1):
+        before, pause = rises[position], pauses[position]
+        if (
+            latest is rises
+            and pause
+            and pause > _APART * max(usual, closest, *pauses[position + 1 :])
+        ):
+            latest = rises[position + 1 :]
+        if since_warm_up is rises and pause > _APART * (steps[before] - steps[0]):
+            since_warm_up = rises[position + 1 :]
+        closest = min(closest, steps[rises[position + 1]] - steps[before])
+    return min(latest, since_warm_up, key=len), since_warm_up
+
+
+def _judge_rises(steps: Steps, floor: Values, rises: list[int], tooth: float) -> Trend:
+    onset, first, last = rises[0] - 1, rises[0], rises[-1]
+    span, quiet = steps[last] - steps[onset], steps[-1] - steps[last]
+    rate = slope(steps[first:], floor[first:]) if len(rises) >= FEWEST_RISES else 0.0
+    found = Trend(UNKNOWN, rate or (floor[last] - floor[onset]) / span, onset, len(rises))
+    # Sparse points bound the rhythm: from below by pauses, from above by the closest two rises.
+    pause = max((steps[b - 1] - steps[a] for a, b in pairwise(rises)), default=0)
+    closest = min((steps[b] - steps[a - 1] for a, b in pairwise(rises)), default=0)
+    if (
+        quiet > max(_LATE * pause, closest, _QUIET_STEPS) + _BEYOND * tooth / found.rate
+        or len(rises) < FEWEST_RISES
+    ):
+        enough = max(_QUIET_PAUSES * pause, _QUIET_SHARE * (steps[last] - steps[first]))
+        return replace(found, shape=SETTLED) if quiet >= max(enough, _QUIET_STEPS) else found
+    if span < min(_LONG_ENOUGH, (steps[-1] - steps[0]) / 4):
+        return found
+    marks = [value_at(steps, floor, steps[onset] + span * share) for share in (0, 0.5, 0.75, 1)]
+    early, third, latest = (
+        (b - a) / span * n for (a, b), n in zip(pairwise(marks), (2, 4, 4), strict=True)
+    )
+    if latest < _DYING * early and latest < _STILL_FALLING * third:
+        return replace(found, rate=latest)
+    if (third + latest) / 2 < _DYING * early:  # a slow climb that follows a steep warm-up
+        middle = min(bisect_right(steps, steps[onset] + span / 2), last) - 1
+        later = sum(n > middle for n in rises)
+        return Trend(
+            GROWING if later >= FEWEST_RISES else UNKNOWN, (third + latest) / 2, middle, later
+        )
+    *earlier, newest = (
+        (floor[n] - floor[n - 1]) / (steps[n] - steps[n - 1]) for n in range(first + 1, last + 1)
+    )
+    steady = len(earlier) > 1 and min(earlier) > (1 - _STEADY) * max(earlier)
+    idle = (steps[last] - steps[last - 1]) * (1 - newest / earlier[0]) if steady else 0
+    stopped = idle > max(
+        _QUIET_SHARE * span, _QUIET_PAUSES * closest
+    )  # between the last two points
+    return found if stopped else replace(found, shape=GROWING)
+
+
+def slope(steps: Steps, values: Values) -> float:
     """Theil-Sen's slope over pairs that lie far apart, which a staircase does not mislead."""
     stride = -(-len(steps) // _MOST_FITTED) or 1
     points = list(zip(steps, values, strict=True))[::-stride][::-1]
@@ -53,138 +187,19 @@ def slope(steps: Sequence[int], values: Sequence[float]) -> float:
     return median(slopes) if slopes else 0.0
 
 
-def floors(
-    steps: Sequence[int], values: Sequence[int], windows: int = 14
-) -> tuple[list[int], list[int]]:
+def floors(steps: Steps, values: Sequence[int], windows: int = 14) -> tuple[list[int], list[int]]:
     """The lowest point of each of some equal windows: a per-step counter, freed of its noise."""
     if len(steps) <= windows:
         return list(steps), list(values)
     width = (steps[-1] - steps[0] + 1) / windows
     ends = [bisect_right(steps, steps[0] + width * n - 0.5) for n in range(windows + 1)]
-    lowest = [min(range(a, b), key=values.__getitem__) for a, b in pairwise(ends) if a < b]
+    lowest = [
+        min(range(b - 1, a - 1, -1), key=values.__getitem__) for a, b in pairwise(ends) if a < b
+    ]
     return [steps[i] for i in lowest], [values[i] for i in lowest]
 
 
-def judge(steps: Sequence[int], values: Sequence[float], noise: float = 0.0) -> Trend:
-    """`noise` is a rate: changes slower than that many units a step count as none."""
-    if len(steps) < 2 or max(values) == min(values):
-        return Trend(FLAT)
-    fall = _last_fall(values)
-    if fall is None:
-        return _judge_climb(steps, values, 0, noise)
-    earlier = values[:fall]
-    beyond = values[-1] - max(earlier) > max(earlier) - min(min(earlier), values[fall])
-    if beyond and (climb := _judge_climb(steps, values, fall, noise)).growing:
-        return climb
-    if _floor_climbs(steps, values, noise):
-        return Trend(GROWING, slope(steps, values), 0)
-    return Trend(SAWTOOTH)
-
-
-def _last_fall(values: Sequence[float]) -> int | None:
-    """Where the series last lost a tenth of its range so far, jitter aside."""
-    jitter = (max(values) - min(values)) / 100
-    fall, low, high, peak = None, values[0], values[0], values[0]
-    for index, value in enumerate(values):
-        if peak - value > max(jitter, (high - low) / 10):
-            fall, peak = index, value
-        low, high, peak = min(low, value), max(high, value), max(peak, value)
-    return fall
-
-
-def _floor_climbs(steps: Sequence[int], values: Sequence[float], noise: float) -> bool:
-    third = (steps[-1] - steps[0]) / 3
-    cuts = [0, *(bisect_right(steps, steps[0] + third * n) for n in (1, 2)), len(steps)]
-    parts = [values[a:b] for a, b in pairwise(cuts)]
-    if min(map(len, parts)) < 2:
-        return False
-    lows, highs = [min(part) for part in parts], [max(part) for part in parts]
-    gains = [after - before for ends in (lows, highs) for before, after in pairwise(ends)]
-    steady = min(gains) > max(noise * third, (lows[2] - lows[0]) / 5)
-    return steady and lows[2] > median(parts[0]) + (highs[0] - lows[0]) / 2
-
-
-def _judge_climb(steps: Sequence[int], values: Sequence[float], start: int, noise: float) -> Trend:
-    flat = values[-1] <= values[start] + noise * (steps[-1] - steps[start])
-    values = _without_lone_jump(steps, values, start)
-    rises, high = [], values[start]
-    for index in range(start + 1, len(steps)):
-        if values[index] - high > noise * (steps[index] - steps[index - 1]):
-            rises.append(index)
-        high = max(high, values[index])
-    if not rises:
-        return Trend(FLAT if flat else LEVELLED)
-    rises = _latest_spell(steps, rises)
-    onset, first, last = rises[0] - 1, rises[0], rises[-1]
-    span = steps[last] - steps[onset]
-    rate = slope(steps[first:], values[first:]) if len(rises) > 2 else 0.0
-    rate = rate if rate > 0 else (values[last] - values[onset]) / span
-    if steps[-1] - steps[last] >= max(1, _longest_excusable_pause(steps, rises)):
-        return Trend(LEVELLED, rate, onset)
-    if len(rises) < FEWEST_RISES or span < min(_LONG_ENOUGH, (steps[-1] - steps[0]) / 4):
-        return Trend(STARTING if len(rises) > 1 else LEVELLED, rate, onset)
-    early, third, latest = (
-        _rate_over(steps, values, steps[onset] + span * a, steps[onset] + span * b)
-        for a, b in ((0, 0.5), (0.5, 0.75), (0.75, 1))
-    )
-    if latest < 0.3 * early and latest < 0.7 * third:
-        return Trend(SLOWING, latest, onset)
-    if (third + latest) / 2 < 0.3 * early:  # a slow climb that follows a steep warm-up
-        middle = min(bisect_right(steps, steps[onset] + span / 2), last) - 1
-        if sum(index > middle for index in rises) < FEWEST_RISES:
-            return Trend(SLOWING, latest, onset)
-        return Trend(GROWING, (third + latest) / 2, middle)
-    return Trend(GROWING, rate, onset)
-
-
-def _longest_excusable_pause(steps: Sequence[int], rises: list[int]) -> float:
-    """Sparse points say little of a rhythm, which the closest two rises and the pauses bound."""
-    pairs = list(pairwise(rises))
-    if not pairs:
-        return 0
-    widest = max(steps[b] - steps[a] for a, b in pairs)
-    closest = min(steps[b] - steps[a - 1] for a, b in pairs)
-    pause = max(steps[b - 1] - steps[a] for a, b in pairs)
-    span = steps[rises[-1]] - steps[rises[0] - 1]
-    return min(1.5 * widest, max(3 * pause, 1.5 * closest, min(_LONG_ENOUGH, span / 4), span / 10))
-
-
-def _without_lone_jump(
-    steps: Sequence[int], values: Sequence[float], start: int
-) -> Sequence[float]:
-    """One allocation, such as a library's cache, would pass for a ramp between sparse points."""
-    gains = {n: values[n] - values[n - 1] for n in range(start + 1, len(values))}
-    if len(gains) <= FEWEST_RISES:
-        return values
-    jump = max(gains, key=gains.__getitem__)
-    gain, rest = gains[jump], values[-1] - values[start] - gains[jump]
-    later = [gains[n] / (steps[n] - steps[n - 1]) for n in gains if n > jump]
-    alike = max(later, default=0) > gain / (steps[jump] - steps[jump - 1]) / 4
-    if alike or gain < 3 * rest:
-        return values
-    return [value - gain * (index >= jump) for index, value in enumerate(values)]
-
-
-def _latest_spell(steps: Sequence[int], rises: list[int]) -> list[int]:
-    """Leave out rises that a long pause parts from the latest ones: they were warm-up."""
-    pauses = [steps[b - 1] - steps[a] for a, b in pairwise(rises)]
-    longest_later = 0
-    for position in range(len(pauses) - 1, -1, -1):
-        first = rises[position + 1]
-        later = steps[rises[-1]] - steps[first - 1]
-        enough = len(rises) - position - 1 >= FEWEST_RISES
-        apart = 3 * longest_later if enough else 3 * max(later, steps[rises[position]] - steps[0])
-        if pauses[position] > max(apart, steps[first] - steps[first - 1]):
-            return rises[position + 1 :]
-        longest_later = max(longest_later, pauses[position])
-    return rises
-
-
-def _rate_over(steps: Sequence[int], values: Sequence[float], start: float, end: float) -> float:
-    return (value_at(steps, values, end) - value_at(steps, values, start)) / (end - start)
-
-
-def value_at(steps: Sequence[int], values: Sequence[float], step: float) -> float:
+def value_at(steps: Steps, values: Values, step: float) -> float:
     """Interpolated, and level beyond both ends."""
     after = bisect_right(steps, step)
     if after in (0, len(steps)):

@@ -8,10 +8,6 @@ def unit_of(run: Run) -> str:
     return "call" if run.header.subject else "step"
 
 
-def curve_steps(steps: list[int], last: int) -> list[int]:
-    return sorted({0, *steps, last})
-
-
 def saw_epoch_end(run: Run, first_step: int) -> bool:
     """Whether an epoch ended, and the run went on, while something grew."""
     return any(m.kind == "epoch" and first_step <= m.step < run.steps for m in run.all(Mark))

@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import replace
 
 from leakscope._analysis.growth.counters import seconds_per_step
+from leakscope._analysis.kinds.fragmentation import FRAGMENTATION
+from leakscope._analysis.kinds.shared_memory import SHARED_MEMORY
 from leakscope._analysis.series import trend
 from leakscope._analysis.series.snapshots import History
 from leakscope._model.results import Finding
@@ -15,11 +17,18 @@ def with_forecasts(
     findings: list[Finding], history: History, room: dict[str, int | None]
 ) -> list[Finding]:
     pace = seconds_per_step(history.run)
+    # torch gives back its free segments before it runs out.
+    pressing = [
+        f for f in findings if not f.stopped and (f.kind != FRAGMENTATION or f.device == "cpu")
+    ]
     forecast = []
     for finding in findings:
-        limits = _shared_memory_limits(finding, history) if finding.kind == "shared-memory" else []
-        rate = sum(other.bytes_per_step for other in findings if other.device == finding.device)
-        if not limits and (free := room.get(finding.device)) is not None and rate > 0:
+        limits = (
+            _shared_memory_limits(finding, history) if finding.kind == SHARED_MEMORY.name else []
+        )
+        rate = sum(other.bytes_per_step for other in pressing if other.device == finding.device)
+        free = room.get(finding.device) if finding in pressing else None
+        if not limits and free is not None and rate > 0:
             limits = [(free // rate, f"{size(free)} still free")]
         if limits:
             steps = max(0, min(steps for steps, _ in limits))

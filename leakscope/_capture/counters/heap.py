@@ -41,6 +41,8 @@ class HeapGauge:
         if (level := self.level()) is not None:
             self._rows.gauge(step, "cpu.heap", level - self._own)
             self._rows.gauge(step, "cpu.small_objects", self._rows.host.small_objects)
+            self._rows.gauge(step, "cpu.malloc_free", self._rows.host.malloc_free)
+            self._rows.gauge(step, "cpu.virtual", self._rows.host.virtual())
         self._spent += perf_counter() - began
         self._last_cost = thread_time() - working
         return level

@@ -41,7 +41,8 @@ class _MallocInfo(ctypes.Structure):
         ("hblkhd", ctypes.c_size_t),  # bytes in blocks of their own mapping
         ("between", ctypes.c_size_t * 2),
         ("uordblks", ctypes.c_size_t),  # bytes in use in the arenas
-        ("after", ctypes.c_size_t * 2),
+        ("fordblks", ctypes.c_size_t),  # bytes free in the arenas
+        ("after", ctypes.c_size_t),
     )
 
 
@@ -67,6 +68,7 @@ class HostCounters:
     def __init__(self) -> None:
         self._mallinfo = _find_mallinfo()
         self.small_objects = 0  # their part of the last reading of `heap`
+        self.malloc_free = 0  # as of that reading
         self._statm: int | None = None
         self._process = psutil.Process()
         with contextlib.suppress(OSError):
@@ -81,11 +83,17 @@ class HostCounters:
             return int(self._process.memory_info().rss)
         return int(os.pread(self._statm, 64, 0).split(None, 2)[1]) * mmap.PAGESIZE
 
+    def virtual(self) -> int:
+        if self._statm is None:
+            return int(self._process.memory_info().vms)
+        return int(os.pread(self._statm, 64, 0).split(None, 1)[0]) * mmap.PAGESIZE
+
     def malloc_bytes(self) -> int | None:
         """It walks the free lists, which a leak makes long: time it, and ration it."""
         if self._mallinfo is None:
             return None
         info = self._mallinfo()
+        self.malloc_free = info.fordblks
         return int(info.uordblks + info.hblkhd)
 
     def heap(self) -> int | None:
@@ -140,10 +148,13 @@ def read_worker(pid: int) -> Worker | None:
         memory = _statistics(f"/proc/{pid}/smaps_rollup")
         # A batch is private to its worker until the main process maps it, but is no growth.
         private = memory["Private_Dirty"] - memory.get("Pss_Shmem", 0)
+        # That takes off too much if it reads a shared dataset. This counts anonymous pages alone,
+        # and errs low too: one that is shared adds at most a half to `Pss_Anon`.
+        private = max(private, 2 * memory.get("Pss_Anon", 0) - memory["Anonymous"])
         return Worker(pid, max(0, private) * KIB, memory["Anonymous"] * KIB)
     with contextlib.suppress(psutil.Error, AttributeError, OSError):
         unique = psutil.Process(pid).memory_full_info().uss
-        return Worker(pid, unique, unique)
+        return Worker(pid, unique, unique) if unique else None  # it has exited
     return None
 
 

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from itertools import zip_longest
 
+from torch import cuda
+
 from leakscope._capture.counters.host import HostCounters
 from leakscope._capture.cuda.allocator import Allocators
 from leakscope._model.records import Channels, Row
@@ -72,6 +74,14 @@ class Rows:
         self._declare_allocators()
         latest = self.newest()
         return {device: latest[name] for _, name, device in self._ranked if name in latest}
+
+    def between_steps(self, step: int) -> dict[str, int]:
+        """The counters now, with the gauges that came after `step`'s row was written."""
+        names = list(self._channels)
+        found = {names[column]: value for column, value in self._gauges.pop(step, {}).items()}
+        values = self.allocators.read() if cuda._initialized else ()
+        read = zip(self.allocators.channels, values, strict=False)
+        return found | {"cpu.rss": self.host.rss()} | {n: v for n, v in read if v is not None}
 
     def blank(self, step: int, seconds: float) -> None:
         """A step whose end was not seen, as the last one's is not when a step ends at the next."""

@@ -6,7 +6,13 @@ import ast
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from leakscope._capture.source.syntax import Statement, called_name, names_along, targets_of
+from leakscope._capture.source.syntax import (
+    Statement,
+    called_name,
+    names_along,
+    parameters,
+    targets_of,
+)
 
 ADDING_METHODS = ("append", "appendleft", "add", "put", "put_nowait", "insert", "setdefault")
 EXTENDING_METHODS = ("extend", "extendleft", "update")
@@ -62,7 +68,7 @@ def storings_into(statements: Iterable[Statement], name: str, rebinds: bool) -> 
 
 
 def is_fresh(statement: Statement, name: str, scope: list[Statement]) -> bool:
-    """Whether it gives `name` a value not built on the old one, directly or via a variable."""
+    """Whether it gives `name` a value that owes nothing to the old one, even through a call."""
     node = statement.node
     if not isinstance(node, ast.Assign | ast.AnnAssign) or node.value is None:
         return False
@@ -83,6 +89,15 @@ def is_fresh(statement: Statement, name: str, scope: list[Statement]) -> bool:
         assigned = {target.id for target in targets_of(other.node) if isinstance(target, ast.Name)}
         if other.function is statement.function and (assigned - {name}) & used:
             used |= _words(other.expressions) if isinstance(other.node, ast.Assign) else set()
+    calls = {called_name(call) for call in ast.walk(value) if isinstance(call, ast.Call)}
+    for other in scope:  # a method may read the attribute, and a function the global
+        if other.function is not statement.function and other.function_name in calls:
+            local = statement.function is not None or name in parameters(other.function)
+            kinds = ast.Attribute if local else (ast.Attribute, ast.Name)
+            nodes = (each for each in other.expressions if isinstance(each, kinds))
+            used |= _words(
+                each for each in nodes if isinstance(getattr(each, "ctx", None), ast.Load)
+            )
     return name not in used
 
 

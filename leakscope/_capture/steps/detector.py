@@ -2,7 +2,8 @@
 
 An optimizer's step is the best sign, then a DataLoader's batch, then a top-level forward pass. A
 weaker sign counts only until a better one appears. Of several optimizers, loaders or models, one
-leads and the others are ignored, until one of them comes twice in its absence.
+leads and the others are ignored, until one of them comes twice in its absence. After that the
+weaker signs tell of work between the steps, such as a validation.
 """
 
 from __future__ import annotations
@@ -11,22 +12,27 @@ import sys
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
+from time import perf_counter
 from typing import Any, Protocol
 
 import torch
 from torch.utils.data import BatchSampler
 
 from leakscope._capture.base.step_hooks import StepHook
-from leakscope._capture.base.torch_private import sequence_nr, set_eval_frame, uncompiled
+from leakscope._capture.base.torch_private import set_eval_frame, uncompiled
 from leakscope._capture.base.usercode import UserCode
 from leakscope._capture.base.warning_filter import WarningFilter
 from leakscope._capture.steps.forward_calls import ForwardCalls
+from leakscope._capture.steps.interludes import Surplus
 from leakscope._capture.steps.loader_hook import loader_patch
 
 FORWARD, LOADER, OPTIMIZER, EXPLICIT = range(4)
 SOURCES = ("forward pass", "DataLoader batch", "optimizer step", "explicit step")
 _MOST_RIVALS = 2000  # a model may have an optimizer for each parameter
-_IDLE_BATCHES = 32
+# The forward hook slows each call of a module. Once steps have a better sign it serves only to
+# notice a validation, so it stays while its cost is within an advance and a share of the time.
+_HOOK_SECONDS, _HOOK_ADVANCE, _HOOK_SHARE = 4e-6, 0.04, 0.0005
+_HOOK_CHECK = 1024  # calls
 _MOST_LOADERS = 8
 _HOOK_WARNING = WarningFilter(r"Using `torch.compile\(module\)` when there are global hooks")
 _is_compiling = torch.compiler.is_compiling
@@ -45,6 +51,7 @@ class Listener(Protocol):
     user_code: UserCode
 
     def detected(self, source: int) -> None: ...
+    def batch_between_steps(self) -> None: ...
     def epoch_ended(self) -> None: ...
     def fail(self, error: Exception) -> None: ...
 
@@ -110,7 +117,9 @@ class StepDetector:
         self._leading_optimizer: Callable[[], object] = lambda: None
         self._forward_calls = ForwardCalls(listener.user_code)
         self._epochs: dict[int, _Epoch] = {}  # by the id of a loader's iterator
-        self._idle = self._longest_idle = self._sequence_nr = 0
+        self._extra_calls, self._extra_batches = Surplus(), Surplus()
+        self._loading_at = -1  # the step after which a DataLoader counts the batches
+        self._hook_calls, self._began = 0, perf_counter()
         self._bell = _Bell()
         self._optimizer_hook: Any = None
         self._forward_hook: Any = None
@@ -156,9 +165,6 @@ class StepDetector:
     def promote(self, source: int) -> None:
         if source > self.source:
             self.source, self.unfinished = source, False
-            # Compiled code guards on the table of global hooks, and would be compiled again.
-            if not _anything_compiled():
-                self._drop_forward_hook()
         if source == EXPLICIT and self._optimizer_hook is not None:
             self._optimizer_hook.remove()
             self._optimizer_hook = self._bell.rope = None
@@ -186,7 +192,6 @@ class StepDetector:
         self._count_optimizer(optimizer)
 
     def _count_optimizer(self, optimizer: object) -> None:
-        self._longest_idle, self._idle = max(self._longest_idle, self._idle), 0
         self.promote(OPTIMIZER)
         if self.source > OPTIMIZER:
             return
@@ -197,12 +202,30 @@ class StepDetector:
             self._listener.detected(OPTIMIZER)
 
     def _before_forward(self, module: object) -> None:
-        if self.source == FORWARD and self._forward_calls.counts(module, sys._getframe(2)):
+        if self.source > FORWARD:
+            self._notice_interlude(module)
+        elif self._forward_calls.counts(module, sys._getframe(2)):
             for _ in range(self._model.steps_for(module)):
                 if self.unfinished:
                     self.unfinished = False  # `--steps` may end the program here
                     self._listener.detected(FORWARD)
                 self.unfinished = True
+
+    def _notice_interlude(self, module: object) -> None:
+        step = self._listener.step
+        self._hook_calls += 1
+        if (
+            self._extra_calls.add(step)
+            and self._loading_at != step
+            and self._forward_calls.counts(module, sys._getframe(3))
+            and self._model.steps_for(module)
+        ):
+            self._listener.batch_between_steps()
+        if not self._hook_calls % _HOOK_CHECK:
+            allowed = _HOOK_ADVANCE + _HOOK_SHARE * (perf_counter() - self._began)
+            # Compiled code guards on the table of global hooks, and would be compiled again.
+            if self._hook_calls * _HOOK_SECONDS > allowed and not _anything_compiled():
+                self._drop_forward_hook()
 
     def before_batch(self, batches: Any) -> None:
         self.promote(LOADER)
@@ -210,22 +233,13 @@ class StepDetector:
         if self.source == LOADER and self._loader.steps_for(dataset) and self.unfinished:
             self.unfinished = False
             self._listener.detected(LOADER)
-        if self._builds_graphs_idly() and self.source == OPTIMIZER:
-            self._listener.detected(OPTIMIZER)
+        if self.source > LOADER and self._extra_batches.add(self._listener.step):
+            self._loading_at = self._listener.step
+            self._listener.batch_between_steps()
         if not batches._num_yielded:  # Lightning counts batches, and never asks past the last
             for key, epoch in list(self._epochs.items()):
                 if epoch.dataset == id(dataset) and epoch.planned in (0, epoch.batches):
                     self._end_epoch(key)
-
-    def _builds_graphs_idly(self) -> bool:
-        """Whether batch after batch makes graphs with no optimizer step between: an evaluation
-        without `no_grad`, which would otherwise leak unseen after training has ended.
-        """
-        before, self._sequence_nr = self._sequence_nr, sequence_nr()
-        self._idle += self._sequence_nr != before
-        return self._sequence_nr != before and self._idle > max(
-            _IDLE_BATCHES, 3 * self._longest_idle
-        )
 
     def after_batch(self, batches: Any) -> None:
         if self.source == LOADER and self._loader.id == id(batches._dataset):

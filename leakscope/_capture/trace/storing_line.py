@@ -190,7 +190,7 @@ class StoreFinder:
         ):
             scope = self._sources.of(storing.statement.file)
             place = suspect.place
-            single = not place.linked and all(each.label != ANY for each in place.lineage())
+            single = not place.linked and all(each.label != ANY for each in edge.lineage())
             if single and is_fresh(storing.statement, storing.names[-1], scope):
                 return Store(self._step, suspect.place.id, at, observed=True, refilled=True)
         made_at, edits = None, []

@@ -260,6 +260,7 @@ class GraphMeter:
             made_at=self._makers.get((place.id, None)),
             opaque=any(found.opaque for found in descents),
             estimated=estimated,
+            newest=top._sequence_nr(),
         )
         if not any(found.unread for found in descents):
             place.read_in_full = graph

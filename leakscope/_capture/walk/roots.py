@@ -70,6 +70,7 @@ class Roots:
         self._home: str | None = None
         self.current_pass: Callable[[], Any] = lambda: None
         self.first: list[Variables] = []  # roots that come before the program's own
+        self.returning: list[Variables] = []  # of a function that has just left the stack
         self.barrier: set[int] = set()  # ids of module namespaces, which no walk wanders into
         # Library state in which a census saw growth: names of modules, classes, and code objects
         # of running functions.
@@ -85,6 +86,7 @@ class Roots:
         for frame in frames:
             groups += self._of_globals(frame.f_globals, met)
             groups += self._of_frame(frame, own_thread)
+        groups += self.returning
         for namespace in self._user_namespaces():
             groups += self._of_globals(namespace, met)
         if (current := self.current_pass()) is not None:

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from types import FrameType
 from typing import Any
 
+from msgspec.structs import replace
+
 from leakscope._capture.base.sensor import Recording, Survey
 from leakscope._capture.base.torch_private import is_tensor_type
 from leakscope._capture.walk.graph_size import GraphMeter
@@ -18,7 +20,7 @@ from leakscope._capture.walk.references import Layouts
 from leakscope._capture.walk.roots import Roots
 from leakscope._capture.walk.storages import summarise
 from leakscope._capture.walk.walker import MOST_OBJECTS, Sighting, Walker
-from leakscope._model.records import Holding, HostState, Snapshot
+from leakscope._model.records import Holding, Snapshot
 from leakscope._options import Options
 
 
@@ -74,7 +76,8 @@ class Snapshotter:
                     found.walked_bytes[group.device] += group.bytes
         return found
 
-    def record(self, found: Walked, host: HostState, off_beat: bool = False) -> None:
+    def record(self, found: Walked, moment: Snapshot) -> None:
+        """`moment` has all but what the walk found."""
         changed = []
         for place in found.walker.tallies:
             holding = found.holdings[place.id]
@@ -85,8 +88,9 @@ class Snapshotter:
         self._recorded = {**self._recorded, **{holding.path: holding for holding in changed}}
         for path in gone:
             del self._recorded[path]
-        step, cut_short = self._recording.step, found.walker.cut_short
-        self._recording.emit(Snapshot(step, tuple(changed), gone, host, cut_short, off_beat))
+        cut_short = found.walker.cut_short
+        moment = replace(moment, changed=tuple(changed), gone=gone, cut_short=cut_short)
+        self._recording.emit(moment)
 
     def declare(self, place: PathNode) -> None:
         if not place.recorded:

@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from leakscope._analysis.cuda.summary import CudaSummary, headroom, summarise
+from leakscope._analysis.diagnose import diagnose
 from leakscope._model.cuda import Device, Levels
 from leakscope._model.records import Channels, Header, Row
 from leakscope._model.run import Run
@@ -30,7 +31,7 @@ def run_of(*records, steps=60, **series):
 
 
 def kinds(run):
-    return [finding.kind for finding in summarise(run).findings]
+    return [finding.kind for finding in diagnose(run).findings]
 
 
 def test_a_run_without_cuda_has_nothing():
@@ -63,7 +64,7 @@ def test_growth_outside_the_allocator_has_its_rate(start, every):
     def process(step):
         return None if step % every else 300 + 2 * max(0, step - start)
 
-    (finding,) = summarise(run_of(reserved=lambda s: 20, process=process)).findings
+    (finding,) = diagnose(run_of(reserved=lambda s: 20, process=process)).findings
     assert (finding.kind, finding.holder) == ("outside-allocator", None)
     assert finding.bytes_per_step == 2 * MIB
     assert finding.bytes_held == pytest.approx(2 * MIB * (60 - start), rel=0.11)
@@ -71,13 +72,13 @@ def test_growth_outside_the_allocator_has_its_rate(start, every):
 
 def test_a_slow_leak_shows_through_the_drivers_pages_in_a_long_run():
     run = run_of(steps=3000, reserved=lambda s: 20, process=lambda s: 300 + 2 * (s // 200))
-    (finding,) = summarise(run).findings
+    (finding,) = diagnose(run).findings
     assert finding.bytes_per_step == pytest.approx(2 * MIB / 200, rel=0.1)
 
 
 def test_a_leak_of_tensors_is_neither_kind():
     run = run_of(requested=lambda s: 9 * s, reserved=lambda s: 10 * s, process=lambda s: 10 * s + 9)
-    assert kinds(run) == []
+    assert kinds(run) == ["unattributed"]  # since this run has no snapshot
 
 
 def test_a_batch_alive_between_steps_does_not_hide_fragmentation():
@@ -99,7 +100,7 @@ def test_a_batch_alive_between_steps_does_not_hide_fragmentation():
 )
 def test_advice_fits_the_settings(backend, options, advised, not_advised):
     card = Device("cuda:0", "a card", 8 * GIB, backend, options)
-    (finding,) = summarise(run_of(card, reserved=lambda s: 20 * s)).findings
+    (finding,) = diagnose(run_of(card, reserved=lambda s: 20 * s)).findings
     assert advised in finding.fix and not_advised not in finding.fix
 
 
@@ -162,6 +163,6 @@ def test_odd_records_give_no_error(channels, rows, levels, card):
     for step, values in levels:
         run.add(Levels(step, "cuda:0", *values))
     summary = summarise(run)
-    assert all(finding.bytes_per_step > 0 for finding in summary.findings)
+    assert all(finding.bytes_per_step > 0 for finding in diagnose(run).findings)
     assert all((rung.gap_bytes or 0) >= 0 for one in summary.ladders for rung in one.rungs)
     assert (headroom(run, "cuda:0") or 0) >= 0

@@ -1,0 +1,86 @@
+"""The finding for a path that leaks."""
+
+from __future__ import annotations
+
+from leakscope._analysis.growth.gain import Gain
+from leakscope._analysis.growth.grouping import Suspect
+from leakscope._analysis.growth.kind import Case
+from leakscope._analysis.kinds import describe, known
+from leakscope._analysis.kinds.figures import finding_of
+from leakscope._analysis.kinds.hooks import HOOK_PILEUP
+from leakscope._analysis.kinds.objects import BOUND_IT
+from leakscope._analysis.patch.remedy import Remedy, remedy
+from leakscope._analysis.series.units import saw_epoch_end, unit_of
+from leakscope._model.results import Finding
+from leakscope._units import size
+
+
+def finding(gain: Gain, suspect: Suspect) -> Finding:
+    run, kind, store, device = suspect.run, suspect.kind, suspect.lead.store, gain.device
+    unit, cure = unit_of(run), remedy(suspect, device, run.header.threshold)
+    advice, caveats = kind.advice(_case(suspect, cure, device)), _caveats(gain, suspect)
+    if leak := known.match(suspect.joint_holder(), [edge.type for edge in suspect.edges()]):
+        advice = advice if kind.graphs else leak.workaround
+        caveats.insert(0, leak.label)
+    return finding_of(
+        gain,
+        kind.name,
+        name=suspect.name(),
+        fix=advice,
+        summary=describe.summary(suspect, unit),
+        stored_at=store.at if store and not store.unasked else None,
+        stored_in_library=store.library if store else None,
+        patch=cure.patch,
+        stored_observed=bool(store and store.observed),
+        called_from=store.called_from if store else None,
+        made_at=describe.made_at(suspect),
+        culprit=cure.culprit,
+        culprit_note=kind.culprit_note if cure.culprit else "",
+        holder_detail=describe.holder_detail(suspect, unit),
+        other_holders=suspect.other_holders(),
+        keeps=describe.keeps(suspect, device, unit),
+        basis=describe.basis(suspect),
+        caveats=tuple(caveats),
+        host_bytes_held=0 if device == "cpu" else suspect.gained("cpu", gain.history.end),
+        chain=describe.chain(suspect, device),
+        stopped=suspect.lead.stopped,
+    )
+
+
+def _case(suspect: Suspect, cure: Remedy, device: str) -> Case:
+    lead, unit = suspect.lead, unit_of(suspect.run)
+    left = f"{size(cure.left_per_step)}/{unit}"
+    leaves = f"Leaves {left}: the entries." if cure.left_per_step else "Leaves no growth."
+    return Case(
+        holder=suspect.holder(),
+        holder_type=suspect.run.paths[lead.path].type,
+        device=device,
+        unit=unit,
+        single=lead.items is None,
+        has_graph=lead.has_graph,
+        call=cure.call,
+        leaves=leaves if cure.enough else f"That still leaves {left}, so also {BOUND_IT}.",
+        needs_gradient=cure.needs_gradient,
+    )
+
+
+def _caveats(gain: Gain, suspect: Suspect) -> list[str]:
+    run, lead, unit, caveats = suspect.run, suspect.lead, unit_of(suspect.run), []
+    before = [sum(sizes.values()) for sizes in lead.sizes[: lead.onset + 1]]
+    if lead.stopped:
+        caveats.append("It has stopped growing, but nothing has let go of these graphs.")
+    elif (full := suspect.size_when_full(gain.device)) is not None:
+        caveats.append(f"It has a limit, and would take {size(full)} when full.")
+    elif before[-1] < 0.75 * max(before):
+        caveats.append(
+            f"It shrank before {unit} {gain.first_step}: if this is only a longer episode than the "
+            "earlier ones, it may shrink again."
+        )
+    elif (
+        not (saw_epoch_end(run, gain.first_step) or gain.in_tail or suspect.kind is HOOK_PILEUP)
+        and unit == "step"
+    ):
+        caveats.append("This run saw no epoch end: it may be cleared there.")
+    if suspect.sharers:
+        caveats.append("Each of its holders keeps this memory alive, so all must let go.")
+    return caveats

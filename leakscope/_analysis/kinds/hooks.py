@@ -1,0 +1,14 @@
+"""Hooks that are registered again and again."""
+
+from leakscope._analysis.growth.kind import Kind
+
+HOOK_PILEUP = Kind(
+    name="hook-pileup",
+    matches=lambda held: held.hooks,
+    summary="hooks are registered again and again and never removed",
+    advice=lambda _: (
+        "Register the hook once, outside the loop, or keep the handle that registering returns and "
+        "call handle.remove() when you are done."
+    ),
+    stops_at_entry=True,
+)

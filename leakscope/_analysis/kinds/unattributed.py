@@ -1,0 +1,124 @@
+"""Findings for growth that no variable holds: cycles, memory held in C++, and mappings."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from itertools import combinations
+
+from leakscope._analysis.growth.gain import Gain
+from leakscope._analysis.kinds import known
+from leakscope._analysis.kinds.describe import looks
+from leakscope._analysis.kinds.figures import finding_of
+from leakscope._analysis.kinds.tensors import ACCUMULATED_TENSORS
+from leakscope._analysis.series.units import unit_of
+from leakscope._model.base import Location
+from leakscope._model.records import LOOP_ITERATOR, Allocation, Census, Orphans
+from leakscope._model.results import Finding
+from leakscope._model.run import Run
+from leakscope._units import size
+
+UNATTRIBUTED, REFERENCE_CYCLE = "unattributed", "reference-cycle"
+_COLLECTABLE_FIX = (
+    "Break the cycle, so that it is freed at once: delete the back reference when you are done, or "
+    "make it a weakref; in an autograd Function use ctx.save_for_backward. Until then, "
+    "gc.collect() frees it."
+)
+_CPP_CYCLE_FIX = (
+    "The cycle runs through autograd's C++ nodes, so gc.collect() cannot free it. In a "
+    "saved-tensor pack hook, return tensor.detach() instead of the tensor itself."
+)
+_UNKNOWN_FIX = (
+    "No Python object holds it, so look for a cache or a missing release in the compiled code "
+    "that {line} calls, or for a context such as torch.autocast that is never left."
+)
+
+
+def _growing_orphans(run: Run, gain: Gain) -> Orphans | None:
+    """The group that gained most between two searches, if that is much of the gain."""
+    censuses = [census for census in run.all(Census) if census.step >= gain.first_step - 1]
+    censuses = censuses or run.all(Census)[-2:]
+    series: defaultdict[str | None, dict[int, Orphans]] = defaultdict(dict)
+    for census in censuses:
+        for group in census.orphans:
+            if group.device == gain.device:
+                series[group.holder][census.step] = group
+    steps = sorted({census.step for census in censuses})
+
+    def rate(groups: dict[int, Orphans]) -> float:
+        """Between any two, since a collection may come between them."""
+        points = [(step, groups[step].bytes if step in groups else 0) for step in steps]
+        pairs = combinations(points if len(points) > 1 else [(-1, 0), *points], 2)
+        return max((b - a) / (y - x) for (x, a), (y, b) in pairs)
+
+    # A cycle need only be part of it: what hangs from its graphs is counted as held in C++.
+    named = [each for holder, each in series.items() if holder and rate(each) > gain.rate / 5]
+    best = max(named or series.values(), key=rate, default=None)
+    return best[max(best)] if best and (named or rate(best) > gain.rate / 3) else None
+
+
+def _allocating_line(run: Run, gain: Gain, orphans: Orphans | None) -> Location | None:
+    sizes = [gain.rate]
+    if orphans and orphans.example and orphans.example.count:
+        sizes.append(orphans.example.bytes / orphans.example.count)
+
+    def mismatch(allocation: Allocation) -> float:
+        return min(max(allocation.bytes, s) / max(1, min(allocation.bytes, s)) for s in sizes)
+
+    lines = [each for each in run.all(Allocation) if each.device == gain.device]
+    best = min(lines, key=mismatch, default=None)
+    return best.at if best and mismatch(best) < 4 else None
+
+
+def in_heap(gain: Gain) -> Finding:
+    run = gain.history.run
+    orphans = _growing_orphans(run, gain)
+    at = (orphans and orphans.at) or _allocating_line(run, gain, orphans)
+    holder = orphans.holder if orphans else None
+    kind, summary = UNATTRIBUTED, "memory grows that no Python object holds"
+    fix = _UNKNOWN_FIX.format(line="this line" if at else "the loop")
+    leak = known.match(holder, holder.split()) if holder else None
+    if holder and holder.startswith(LOOP_ITERATOR):
+        kind, summary = (
+            ACCUMULATED_TENSORS.name,
+            "the loop's iterator keeps the tensors it has yielded",
+        )
+        fix = leak.workaround if leak else "Make the iterator let go of each item once it is used."
+    elif orphans and holder and orphans.collectable:
+        off = "" if run.all(Census)[-1].gc_enabled else ", and the collector is off"
+        kind, fix = REFERENCE_CYCLE, _COLLECTABLE_FIX
+        summary = f"reference cycles that only the garbage collector can free pile up{off}"
+    elif holder:
+        kind, fix = REFERENCE_CYCLE, _CPP_CYCLE_FIX
+        summary = "reference cycles that the garbage collector cannot free pile up"
+    elif orphans:
+        summary = "tensors pile up that only C++ code holds"
+    example = orphans and orphans.example
+    searched = "a search of the whole heap" if run.all(Census) else "the snapshots"
+    return finding_of(
+        gain,
+        kind,
+        name=holder or f"unattributed {gain.device.partition(':')[0]}",
+        holder=holder,
+        fix=fix,
+        summary=summary,
+        stored_at=at,
+        holder_detail="no variable reaches it",
+        keeps=f"{size(gain.rate)} per {unit_of(run)}, mostly {looks(example)}" if example else "",
+        basis=f"bytes by counter; no holder in {searched}"
+        + ("; line matched by what it allocates" if at and not (orphans and orphans.at) else ""),
+        caveats=(leak.label,) if leak else (),
+    )
+
+
+def mapped(gain: Gain) -> Finding:
+    return finding_of(
+        gain,
+        UNATTRIBUTED,
+        name="mapped",
+        fix=(
+            "Look for what the loop maps and never unmaps: an mmap object that is not closed, a "
+            "thread that never ends, pinned memory, or a library with an allocator of its own."
+        ),
+        summary="resident memory grows that malloc does not know of",
+        basis="resident size and address space, less malloc's count and the walk",
+    )

@@ -1,0 +1,63 @@
+"""The verdict on real runs, which `scripts/record_runs.py` stored.
+
+Those in `first_release` are trials as that release recorded them, with no snapshot at the close.
+"""
+
+import io
+import json
+import lzma
+import runpy
+from pathlib import Path
+
+import pytest
+
+from leakscope._analysis.diagnose import diagnose
+from leakscope._render.data import report_dict
+from leakscope._runfile import parse_run
+
+TESTS = Path(__file__).parents[1]
+SCORER, TRIAL_RUNNER = (
+    runpy.run_path(str(TESTS / f)) for f in ("corpus/score.py", "trials/run.py")
+)
+TRIALS = TRIAL_RUNNER["tomllib"].loads((TESTS / "trials/trials.toml").read_text())
+CORPORA = {"corpus": TESTS / "corpus", "field": TESTS / "corpus/field"}
+
+
+def stored(wanted):
+    paths = [p for p in sorted(TESTS.glob("verdict/runs/*/*.leaks.xz")) if wanted(p.parent.name)]
+    return pytest.mark.parametrize("path", paths, ids=lambda p: f"{p.parent.name}/{name_of(p)}")
+
+
+def name_of(path):
+    return path.name.removesuffix(".leaks.xz")
+
+
+def report_on(path):
+    run = parse_run(io.BytesIO(lzma.decompress(path.read_bytes())), path.name)
+    report = report_dict(run, diagnose(run))
+    for account in report["accounts"].values():
+        gained = account.pop("gained")
+        assert sum(account.values()) == gained and min(account.values()) >= 0
+    return report
+
+
+@stored(CORPORA.__contains__)
+def test_a_corpus_case(path):
+    report, name = report_on(path), name_of(path)
+    truth = json.loads((CORPORA[path.parent.name] / "expected.json").read_text())
+    leaks = [{**leak, "cuda_bytes_per_step": 0} for leak in truth.get(name, {}).get("leaks", ())]
+    assert report["verdict"] == ("leak" if leaks else "clean"), report["to_settle"]
+    assert not leaks or not SCORER["faults"](Path(f"{name}.py"), leaks, report)
+
+
+@stored(lambda group: group not in (*CORPORA, "first_release"))
+def test_a_trial(path):
+    report, trial = report_on(path), TRIALS[name_of(path)]
+    assert report["verdict"] in trial["verdict"], report["to_settle"]
+    for finding in report["findings"][:1]:
+        assert TRIAL_RUNNER["finding_faults"](trial, finding) == []
+
+
+@stored("first_release".__eq__)
+def test_a_trial_that_the_first_release_recorded_is_not_judged_wrongly(path):
+    assert report_on(path)["verdict"] in (*TRIALS[name_of(path)]["verdict"], "inconclusive")
