@@ -43,6 +43,7 @@ class OutOfMemory(Record, frozen=True):
     stage: str = ""  # "setup", "backward" or "optimizer", where torch's own frames tell
     expandable: bool = False  # expandable segments are on
     number: int = 1  # in this run; when there are many, not all are recorded
+    pooled_bytes: int = 0  # free blocks in the private pools of CUDA graphs and `MemPool`s
 
 
 class Footprint(Record, frozen=True):

@@ -73,8 +73,8 @@ class Tensors(Part, frozen=True):
     count: int
     bytes: int  # storages charged here: each is charged once in a snapshot, at its real size
     used_bytes: int = 0  # how much of that the tensors themselves cover
-    # "tensor"; "foreign", a tensor on memory that torch did not allocate; "array", an ndarray;
-    # "alias", an ndarray on a tensor's storage
+    # "tensor"; "foreign", a tensor on memory that torch did not allocate; "pinned", one on
+    # page-locked memory; "array", an ndarray; "alias", an ndarray on a tensor's storage
     form: str = "tensor"
     shared: bool = False  # in shared memory
     saved_by: str = ""  # within a graph: the type of the node that saves them

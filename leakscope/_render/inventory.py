@@ -9,7 +9,12 @@ from leakscope._model.run import Run
 from leakscope._render.wording import place
 
 GRAPH_NODES = "graph nodes"
-_FORMS = {"foreign": "tensor on foreign memory", "array": "ndarray", "alias": "ndarray on a tensor"}
+_FORMS = {
+    "pinned": "pinned tensor",
+    "foreign": "tensor on foreign memory",
+    "array": "ndarray",
+    "alias": "ndarray on a tensor",
+}
 
 
 class Group(NamedTuple):

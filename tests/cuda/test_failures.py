@@ -157,6 +157,36 @@ def test_empty_cache_indeed_does_not_cure_fragmentation(simulator):
     )
 
 
+def test_free_blocks_in_a_private_pool_are_not_fragmentation(simulator):
+    source = """
+    pool = torch.cuda.MemPool()
+    with torch.cuda.use_mem_pool(pool):
+        block(500)
+    for step in range(12):
+        train(model, optimizer, batch)
+    block(400)
+    """
+    done, report = run(simulator, source)
+    failure = report["failure"]
+    figures = {each["label"]: each["bytes"] for each in failure["figures"]}
+    assert figures["free in private pools"] == 500 * MIB
+    (match,) = explain_log(io.BytesIO(done.stderr.encode()))
+    for text in (failure["cause"] + " ".join(failure["advice"]), match.cause + match.fix):
+        assert "Private pools" in text and "expandable_segments:True" not in text
+
+
+def test_a_view_of_pinned_memory_has_nothing_to_do_with_numpy(simulator):
+    source = """
+    previews = []
+    for step in range(30):
+        train(model, optimizer, batch)
+        previews.append(torch.empty(1 << 18).pin_memory()[:16])
+    """
+    (finding,) = run(simulator, source)[1]["findings"]
+    assert (finding["kind"], finding["holder"]) == ("view-keeps-base", "previews[*]")
+    assert finding["bytes_per_step"] == pytest.approx(MIB, rel=0.02)
+
+
 NEIGHBOUR = """
 import subprocess
 HOG = "import simgpu_ctl, sys; simgpu_ctl.malloc(%d << 20); print(flush=True); sys.stdin.read()"

@@ -89,6 +89,7 @@ def _shortage(run: Run, oom: OutOfMemory, told: dict[str, int]) -> Shortage | No
         oom.reserved_bytes,
         process,
         oom.allowed_bytes if capped else None,
+        oom.pooled_bytes,
     )
 
 
@@ -143,6 +144,8 @@ class _Case:
         slight = untried and shortage.stranded < _LARGE_SHARE * shortage.reserved
         if obstacle == "fragmentation" and not slight:
             return self._fragmentation()
+        if obstacle == "private-pool":
+            return self._private_pool()
         if obstacle == "other-process":
             return self._other_process()
         if shortage.crowded_from_within:
@@ -163,7 +166,7 @@ class _Case:
         shortage = self.shortage
         if obstacle is None or any(each.kind == "outside-allocator" for each in self.leaks):
             return 0
-        lost = shortage.stranded
+        lost = shortage.pooled if obstacle == "private-pool" else shortage.stranded
         if obstacle == "other-process":  # only what they took while we watched
             before = _excess(self.run, self.oom.device, "device_used", "reserved")
             lost = shortage.outside - before[0] if before else shortage.others
@@ -248,6 +251,19 @@ class _Case:
         ]
         return "other-process", cause, advice
 
+    def _private_pool(self) -> Verdict:
+        """It too competes for the device as another process does."""
+        cause = (
+            f"{self.failed}. Private pools, of CUDA graphs or a `MemPool`, hold "
+            f"{size(self.shortage.pooled)} that no tensor uses and no other request may."
+        )
+        advice = [
+            "Delete the graphs and pools that are no longer needed, or let graphs share one pool "
+            "with `torch.cuda.graph(g, pool=...)`.",
+            "Neither `empty_cache()` nor expandable segments release a pool that is still alive.",
+        ]
+        return "other-process", cause, advice
+
     def _spike(self) -> Verdict:
         added = max(self.shortage.allocated - self.floor, 0)
         cause = (
@@ -321,6 +337,7 @@ class _Case:
         rows = [
             *inside,
             ("cached but unusable", shortage.stranded),
+            ("free in private pools", shortage.pooled),
             (f"CUDA context and libraries{about}", shortage.overhead),
             (f"other processes{about}", shortage.others),
         ]

@@ -22,19 +22,22 @@ class Shortage:
     reserved: int
     process: int | None = None  # all that this process has on the device
     allowed: int | None = None  # the cap of `set_per_process_memory_fraction`
+    pooled: int = 0  # reserved for CUDA graphs and `MemPool`s, and no part of `allocated`
 
     @classmethod
     def from_message(cls, known: Mapping[str, int]) -> "Shortage | None":
         if not {"requested", "total", "free", "allocated"} <= known.keys():
             return None
+        pooled = min(known.get("pooled", 0), known["allocated"])  # torch counts it as allocated
         return cls(
             known["requested"],
             known["total"],
             known["free"],
-            known["allocated"],
+            known["allocated"] - pooled,
             known.get("reserved", known["allocated"] + known.get("cached", 0)),
             known.get("process") or None,
             known.get("allowed"),
+            pooled,
         )
 
     @property
@@ -57,7 +60,7 @@ class Shortage:
     @property
     def stranded(self) -> int:
         """Free space inside the cache. What could be released already was, before the error."""
-        return max(self.reserved - self.allocated, 0)
+        return max(self.reserved - self.allocated - self.pooled, 0)
 
     @property
     def outside(self) -> int:
@@ -88,10 +91,12 @@ class Shortage:
         return self.outside - self.overhead
 
     def obstacle(self) -> str | None:
-        """Fragmentation or another process, if the request would have fitted without it."""
+        """Fragmentation, a pool or another process, if the request would have fitted without it."""
         blamed = []
         if self.stranded >= max(self.missing, BLAMED_SHARE * self.reserved):
             blamed.append((self.stranded, "fragmentation"))
+        if self.pooled >= max(self.missing, BLAMED_SHARE * self.total):
+            blamed.append((self.pooled, "private-pool"))
         if not self.capped and self.others >= max(self.missing, BLAMED_SHARE * self.total):
             blamed.append((self.others, "other-process"))
         return max(blamed)[1] if blamed else None

@@ -47,6 +47,17 @@ def statistics(index: int) -> dict[str, Any] | None:
     return found
 
 
+def free_in_private_pools(index: int) -> int:
+    """It lists every block, so it is for after a failure and not for every step."""
+    if backend() != NATIVE:
+        return 0
+    return sum(
+        segment["total_size"] - segment["allocated_size"]
+        for segment in torch.cuda.memory_snapshot()
+        if segment["device"] == index and any(segment["segment_pool_id"])
+    )
+
+
 def counters(stats: dict[str, Any] | None, native: bool) -> tuple[int | None, ...]:
     """The values that COUNTERS names."""
     if stats is None:

@@ -176,6 +176,7 @@ class OomSensor(Sensor):
             stage=_stage([frame for frame, _ in stack]),
             expandable="expandable_segments:True" in allocator.settings(),
             number=self._latest.number + 1 if self._latest else 1,
+            pooled_bytes=allocator.free_in_private_pools(index),
         )
 
     def _record(self) -> None:

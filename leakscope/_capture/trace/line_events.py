@@ -73,18 +73,16 @@ class LineEvents:
         return True
 
     def _follows(self, code: CodeType) -> bool:
-        if self._user_code.owns(code.co_filename):
-            return True
-        if not self._wide:
-            return False
+        return self._user_code.owns(code.co_filename) or (self._wide and self._if_wide(code))
+
+    def _if_wide(self, code: CodeType) -> bool:
         if sys.version_info < (3, 11):
             shares = (code.co_cellvars or code.co_freevars) and threading.active_count() > 1
             if shares or "locals" in code.co_names:
                 return False
-        task_may_begin = code.co_flags & CO_COROUTINE
-        return bool(task_may_begin or code.co_name in _HANDOVERS) or is_library(
-            self._user_code, code.co_filename
-        )
+        if code.co_flags & CO_COROUTINE or code.co_name in _HANDOVERS:  # a task may begin there
+            return True
+        return is_library(self._user_code, code.co_filename)
 
     def _note_thread(self) -> None:
         if (thread := get_ident()) != self._running:
@@ -119,9 +117,7 @@ class LineEvents:
         return events.PY_START, events.LINE, events.PY_RETURN, events.PY_YIELD, events.PY_UNWIND
 
     def _start_monitoring(self) -> bool:
-        # What a narrow trace has switched off stays off for its tool, so a wide one takes another.
-        spare = _SPARE_TOOL_IDS[::-1] if self._wide else _SPARE_TOOL_IDS
-        self._tool = next((n for n in spare if _monitoring.get_tool(n) is None), None)
+        self._tool = next((n for n in _SPARE_TOOL_IDS if _monitoring.get_tool(n) is None), None)
         if self._tool is None:
             return False
 
@@ -131,8 +127,8 @@ class LineEvents:
                 compiler = set_eval_frame(None)
                 try:
                     self._note_thread()
-                    if not self._follows(code):
-                        return otherwise
+                    if not self._follows(code):  # what is switched off may stay so for good
+                        return None if self._if_wide(code) else otherwise
                     if self._wide or get_ident() == self._thread:
                         self._callback(sys._getframe(1), leaving, value)
                     return None

@@ -91,7 +91,10 @@ def _of_tensor(tensor: Any, skipped: set[str]) -> list[Block]:
             return []
         shape = racy_reads.shape(tensor)
         used = TensorBase.numel(tensor) * TensorBase.element_size(tensor)
-        return _of_storage(storage, _name(_dtype(tensor)), shape, used)
+        found = _of_storage(storage, _name(_dtype(tensor)), shape, used)
+        if found and found[0].look.form == "foreign" and _is_pinned(tensor):
+            return [found[0]._replace(look=found[0].look._replace(form="pinned"))]
+        return found
     except (KeyError, RuntimeError, TypeError) as error:
         if from_signal_handler(error):
             raise
@@ -123,6 +126,17 @@ def _of_storage(
             form = "foreign"
     look = Look(device, dtype, shape, form, shared)
     return [Block(storage._cdata, size, size if used is None else min(used, size), look)]
+
+
+def _is_pinned(tensor: Any) -> bool:
+    """Only the driver knows. It is asked once torch has pinned something, and so has a context."""
+    read = getattr(_C, "_cuda_hostMemoryStats", None)
+    if read is None or not torch.cuda._initialized or _C._cuda_isInBadFork():
+        return False
+    try:
+        return bool(read()["allocated_bytes"]["current"] and TensorBase.is_pinned(tensor))
+    except RuntimeError:  # the context is dead
+        return False
 
 
 def _of_array(array: Any, skipped: set[str]) -> list[Block]:
