@@ -53,7 +53,7 @@ def free_in_private_pools(index: int) -> int:
         return 0
     return sum(
         segment["total_size"] - segment["allocated_size"]
-        for segment in torch.cuda.memory_snapshot()
+        for segment in torch.cuda.memory_snapshot()  # type: ignore[no-untyped-call]
         if segment["device"] == index and any(segment["segment_pool_id"])
     )
 
