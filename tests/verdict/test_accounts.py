@@ -111,3 +111,8 @@ def test_a_worker_whose_dataset_shows_no_cause_has_time_to_settle(program, rate,
     made = program()
     made.workers = lambda step: 50 * MIB + step * rate
     assert verdict(made) == expected
+
+
+def test_a_trickle_is_not_charged_with_the_warm_up_before_it(program):
+    made = program(600).keeps("cache", lambda s: 9000 * min(s, 3) + max(0, s - 100), KIB)
+    assert verdict(made) == "clean"

@@ -83,10 +83,12 @@ class Growth:
         rate = self.rates.get(device, 0.0) if self.shape == GROWING else 0.0
         if self.assumed_start is not None:
             return max(0, round(self.rates.get(device, 0) * (step - self.assumed_start + 1)))
-        base: float = min(values[: self.onset + 1]) if self.shape == GROWING else values[self.onset]
-        if rate and (not self.onset or values[1] - values[0] > rate / 2):
+        base: float = values[self.onset]
+        if rate and max(values[: self.onset + 1]) > base + rate:  # it was trimmed, not emptied
+            base = min(values[: self.onset + 1])
+        if rate and base == values[0] and values[1] - base > rate / 2:
             # It grew before the first snapshot, where a variable may have paid for its entry.
-            base = min(base, max(-rate, values[0] - rate * self.steps[0]))
+            base = max(-rate, base - rate * self.steps[0])
         level = trend.value_at(self.steps, values, step)
         level += 0 if self.stopped else rate * max(0, min(step, self.last_step) - self.steps[-1])
         return max(0, round(level - base))
@@ -247,7 +249,7 @@ def _with_rates(history: History, growth: Growth) -> Growth:
     for device in {device for sizes in growth.sizes for device in sizes}:
         values = [sizes[device] for sizes in growth.sizes]
         if growth.rises >= trend.FEWEST_RISES and last > onset + 1:
-            first = onset + (last - onset > trend.FEWEST_RISES)
+            first = onset + (last - onset >= trend.FEWEST_RISES)
             rate = trend.slope(steps[first : last + 1], values[first : last + 1])
         elif growth.rises > 1:  # it may have begun anywhere in a long gap, which flattens a fit
             gaps = range(onset + 1, len(steps))

@@ -39,8 +39,9 @@ def _per_step(times: float) -> Callable[[Gain], float]:
     return lambda gain: times * gain.threshold * (gain.span + 1)
 
 
-def _is_plain(gain: Gain) -> bool:
-    return gain.suspect is None or gain.suspect.kind.by_design
+def _is_result(gain: Gain) -> bool:
+    suspect = gain.suspect
+    return suspect is not None and suspect.kind.by_design and suspect.lead.let_go and gain.in_tail
 
 
 def _is_ignored(gain: Gain) -> bool:
@@ -160,7 +161,7 @@ EXEMPTIONS = (
     ),
     Exemption(
         "results",
-        lambda gain: gain.suspect and gain.in_tail and gain.suspect.lead.let_go and _is_plain(gain),
+        _is_result,
         lambda _: GIB,  # as for a bounded container
         "{what} gathered {bytes} after the last step, and was let go.",
     ),
@@ -182,9 +183,7 @@ EXEMPTIONS = (
         lambda gain: gain.suspect is None and not gain.precise,
         lambda gain: SMALLEST_IN_RSS * max(gain.span, WARM_UP_WORTH),
     ),
-    Exemption(
-        "free-lists", _is_free_lists, lambda _: FREE_LIST_BYTES
-    ),  # CPython's stock of freed tuples
+    Exemption("free-lists", _is_free_lists, lambda _: FREE_LIST_BYTES),  # CPython's freed tuples
     Exemption(
         "bounded",
         lambda gain: (
