@@ -202,7 +202,7 @@ class Recorder:
 
     def _tick(self, rss: int) -> None:
         step, schedule, heap, follow_up = self.step, self._schedule, self._heap, self._follow_up
-        self.thread = threading.get_ident()
+        self.thread, searcher = threading.get_ident(), self._cycle.searcher
         self._ages.settle()
         if traced := follow_up.tracing and self._barrier.attempt("tracing", follow_up.end_step):
             schedule.insist(step)
@@ -213,19 +213,29 @@ class Recorder:
             level = heap.record(step) if read else None
             self._sensors.each(_ON_TICK)
             if schedule.due(step, seconds, self._spent, self.rows.levels()):
-                self._snapshot(level if read else heap.record(step), collecting)
+                self._snapshot(level if read else heap.record(step))
             elif traced:
                 level = level if read else heap.level()
                 self._barrier.attempt("tracing", follow_up.conclude)
                 heap.claim(level, unusual=True)
+            if searcher.due:
+                self._search_a_slice(collecting)
+        if (wanted := searcher.wanted_snapshot(step)) is not None:
+            schedule.insist(wanted)
         self.flush()
-        watchful = step < _EAGER_STEPS or self._follow_up.tracing
+        watchful = step < _EAGER_STEPS or self._follow_up.tracing or searcher.under_way
         self._tick_step = (
             step + 1 if watchful else min(schedule.next_look(step), step + _TICK_STEPS)
         )
         self._highest_rss = max(rss, self._highest_rss)
         self._tick_rss = self._highest_rss + (_FIRST_SIGN if schedule.calm else _DANGER)
         self._tick_time = perf_counter() + _TICK_SECONDS
+
+    def _search_a_slice(self, collecting: bool) -> None:
+        """The only place where the heap is searched. While a slice is due, each step has a tick."""
+        level = self._heap.level()
+        self._cycle.search(collecting)
+        self._heap.claim(level, unusual=True)
 
     def _end_epoch(self) -> None:
         if self._epoch_ended_at == self.step:  # both the loader and the scope may say so
@@ -241,18 +251,16 @@ class Recorder:
         self._exclusively("recording", self._snapshot_again)
 
     def _snapshot_again(self) -> None:
-        began, collecting = perf_counter(), gc.isenabled()
+        began = perf_counter()
         with undisturbed():
-            self._snapshot(self._heap.level(), collecting)
+            self._snapshot(self._heap.level())
         self._spent += perf_counter() - began
 
-    def _snapshot(self, heap_level: int | None, collecting: bool) -> None:
-        began, trigger = perf_counter(), self._cycle.trigger
-        self._heap.claim(heap_level, self._cycle.on_beat(self.on_snapshot, collecting))
+    def _snapshot(self, heap_level: int | None) -> None:
+        began = perf_counter()
+        self._heap.claim(heap_level, self._cycle.on_beat(self.on_snapshot))
         self._schedule.taken(self.step, perf_counter() - began, self.rows.levels())
         self._between.step_was_walked()
-        if trigger.searching and trigger.next_step > self.step:
-            self._schedule.insist(trigger.next_step)
         self._record_cost(began)
         self._barrier.attempt("tracing", self._follow_up.begin)
 
@@ -277,6 +285,7 @@ class Recorder:
 
     def _outside_steps(self, work: Callable[..., None], *arguments: object) -> None:
         began = perf_counter()
+        self._cycle.searcher.let_go()
         work(began - self._began, *arguments)
         self._spent += perf_counter() - began
 
@@ -298,6 +307,7 @@ class Recorder:
             attempt("tracing", self._follow_up.conclude, True)
             attempt("removing hooks", self._follow_up.stores.close)
             self._follow_up.stop()
+            attempt("searching the heap", self._cycle.searcher.stop)
             if self.detector is not None:
                 attempt("removing hooks", self.detector.close)
             attempt("removing marks", self._calls.close)

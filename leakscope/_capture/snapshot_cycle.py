@@ -43,35 +43,37 @@ class SnapshotCycle:
         self.snapshotter = Snapshotter(recording, ages)
         self._meters = AllocatingLines(recording, rows)
         self.follow_up = FollowUp(recording, self.snapshotter, self._meters, ages)
-        self._searcher = Searcher(recording, self.snapshotter, rows, self.follow_up)
-        self.trigger = self._searcher.trigger
+        self.searcher = Searcher(recording, self.snapshotter, rows, self.follow_up)
+        self.trigger = self.searcher.trigger
 
     def restart(self) -> None:
         self.snapshotter.restart()
         self.follow_up.restart()
-        self.trigger.restart()
+        self.searcher.stop()
 
-    def on_beat(self, on_snapshot: Callable[[bool], None] | None, collecting: bool) -> bool:
+    def on_beat(self, on_snapshot: Callable[[bool], None] | None) -> bool:
         """Between two steps. Returns whether it may have left much memory of ours behind."""
         follow_up, modules = self.follow_up, len(sys.modules)
         unusual = self._recording.step <= 2 or follow_up.tracing or self.trigger.searching
         if follow_up.tracing:
             self._attempt("tracing", follow_up.conclude)
-        grew = self._attempt("taking snapshots", self._look, collecting)
+        grew = self._attempt("taking snapshots", self._look)
         if on_snapshot:
             self._attempt("announcing", on_snapshot, bool(grew))
         return unusual or len(sys.modules) != modules
 
-    def _look(self, collecting: bool) -> bool:
+    def search(self, collecting: bool) -> None:
+        with self._meters.unseen():
+            self._attempt("searching the heap", self.searcher.advance, collecting)
+
+    def _look(self) -> bool:
         """Returns whether anything seems to be growing."""
         frames = self._recording.user_code.frames(sys._getframe(1))
         step, changes = self._recording.step, self.snapshotter.changes
         with undisturbed():
-            if self.trigger.take_search(step):
-                self._attempt("searching the heap", self._searcher.search, frames, collecting)
             found, host = self._walk(frames, True, Snapshot(step, nodes_per_step=self._pace()))
             suspects, uncertain = changes.compare(step, found.walker.tallies, found.holdings)
-            if devices := self._searcher.devices(found.walked_bytes, uncertain):
+            if devices := self.searcher.devices(found.walked_bytes, uncertain):
                 self._meters.begin(devices)
             self._attempt("tracing", self.follow_up.consider, found, suspects, frames, host)
             grew = bool(suspects or host.workers) or self.trigger.has_searched

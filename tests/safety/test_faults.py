@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import gc
 import inspect
 import io
 import os
@@ -20,7 +21,6 @@ from torch.utils.data import DataLoader
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 import leakscope
-from leakscope._capture.search import heap_scan
 
 pytestmark = pytest.mark.isolated
 N = 16_384
@@ -150,7 +150,7 @@ def test_a_fault_in_each_function_that_one_module_of_capture_offers_another():
             return total, verdict
         return len(warnings)
 
-    heap_scan._tracked_objects = list  # a search of the real heap would take a second each time
+    gc.freeze()  # spares the search of the heap most of its time
     calls = in_child(lambda: first_calls(30))
     totals = {steps: train(steps)[0] for steps in (6, 30)}
     outcomes = {}

@@ -188,6 +188,8 @@ def _as_container(history: History, path: int) -> Growth | None:
     if (measured := _lengths(history, path)) is None or len(set(measured[0])) < 2:
         return None
     paths, indices = history.subtree(path), list(history.indices(path))
+    if path in history.library and len({measured[0][n] for n in indices}) < 2 < len(indices):
+        return None  # it only came into view
     if history.cut_short and any(h.linked for h in history.at(history.in_steps - 1, [path])):
         # Links cannot be sampled, so a count stops rising where the walk was cut short.
         whole = [n for n in indices if not any(holding.cut for holding in history.at(n, paths))]

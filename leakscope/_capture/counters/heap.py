@@ -15,9 +15,10 @@ from leakscope._units import KIB
 
 _SHARE = 0.05  # of the budget
 _GRACE_SECONDS = 0.03
-# Outside the ration, a reading this quick is made at each of the first steps, when a counter has
-# just risen, and whenever the run is a tenth longer. Only a very fragmented heap is slower.
-_QUICK_SECONDS = 0.02
+# Outside the ration, a reading is made at each of the first steps, when a counter has just risen,
+# and whenever the run is a tenth longer. These are thinned to cost no more than this for each step.
+_QUICK_SECONDS = 0.001
+_SLOW_SECONDS = 0.004  # no second reading is then made to learn what a plain snapshot left
 _FIRST_STEPS, _WIDENING = 64, 1.1
 _USUAL_LEAVINGS = 256 * KIB
 
@@ -31,7 +32,7 @@ class HeapGauge:
 
     def affordable(self, step: int, seconds: float, urgent: bool) -> bool:
         wanted = urgent or step <= _FIRST_STEPS or step >= _WIDENING * self._step
-        if wanted and self._last_cost < _QUICK_SECONDS:
+        if wanted and self._last_cost < _QUICK_SECONDS * (step - self._step):
             return True
         return self._spent < _SHARE * self._budget * seconds + _GRACE_SECONDS
 
@@ -57,6 +58,7 @@ class HeapGauge:
         Unless that work was `unusual`, a large change is taken for another thread's doing. The
         collector must have been off throughout, or what it freed would look like growth.
         """
-        after = None if before is None else self.level()
+        worth_it = unusual or self._last_cost < _SLOW_SECONDS
+        after = self.level() if before is not None and worth_it else None
         if before is not None and after is not None:
             self._own += after - before if unusual or abs(after - before) <= _USUAL_LEAVINGS else 0

@@ -1,127 +1,147 @@
-"""A search of the whole heap, for growth that the walk from the user's variables does not explain.
+"""Sorting the objects made since a round of searches began by what keeps them alive.
 
-Every object is reached from some owner: the user's variables first, then each module, class and
-running library function. Owners that grow between two searches become roots of the ordinary walk.
-What no owner reaches is either garbage in a cycle or is held from C++.
+Those that a variable or an older object holds are weighed, so that the holders of the heaviest can
+be looked for. The rest are garbage in cycles, or are held from C.
 """
 
 from __future__ import annotations
 
 import gc
-import sys
-import weakref
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from functools import partial
-from itertools import chain, compress, repeat, starmap
-from operator import is_not, methodcaller
+from types import FunctionType
 from typing import Any
 
 from leakscope._capture.base.frames import read_locals
-from leakscope._capture.base.torch_private import is_tensor_type
-from leakscope._capture.walk.roots import Roots, Variables, loaded_modules
-from leakscope._capture.walk.storages import Groups, Ledger
+from leakscope._capture.base.usercode import is_ours
+from leakscope._capture.search.listing import referrers
+from leakscope._capture.search.region import Region, parts_of
+from leakscope._capture.search.weight import Scales, Weight
+from leakscope._capture.walk.path_tree import PathTree
+from leakscope._capture.walk.references import Layouts
+from leakscope._capture.walk.roots import Roots, Variables
+from leakscope._capture.walk.storages import Ledger
+from leakscope._capture.walk.walker import Walker
 
-_USER = "<user>"
-_MOST_ANCHORS = 12
-_REFERENCE_BYTES = 64
-_is_class = type.__subclasscheck__.__get__(type)
+_PLAIN = frozenset(map(id, (list, dict, set, tuple, defaultdict, Counter)))
+_MOST_OF_OURS = 200_000
+_MOST_ASKED = 12
+_PAID = object()
 
 
 @dataclass
 class Heap:
     """It holds the user's objects, so it must be dropped at once."""
 
-    reached: set[int]
+    reached: set[int]  # all that the unreached objects may lead to, and that is not theirs
     ledger: Ledger
     unreached: list[Any] = field(default_factory=list)
 
 
-def _tracked_objects() -> list[Any]:
-    """All but tuples: holding one that another thread is still building would break that thread.
+@dataclass
+class Brood:
+    """Young objects of one type and about one weight, each held by something older."""
 
-    The three stages run inside one C call, so no other thread gets a turn between them. The result
-    contains itself, and must be cleared after use.
+    members: list[int] = field(default_factory=list)  # ids, oldest first
+    weight: Weight = field(default_factory=Weight)  # of what they keep and the walk does not see
+    holders: list[Any] = field(default_factory=list)  # of the typical one
+
+    @property
+    def typical(self) -> int:
+        return self.members[len(self.members) // 2]
+
+
+Broods = dict[tuple[int, int], Brood]
+
+
+def own_objects(roots: Iterable[object], layouts: Layouts, barrier: set[int]) -> set[int]:
+    """The ids of leakscope's objects, and of the plain containers in them."""
+    found: set[int] = set()
+    frontier = list(roots)
+    while frontier and len(found) < _MOST_OF_OURS:
+        fresh = {id(obj): obj for obj in frontier}
+        frontier = [fresh[key] for key in fresh.keys() - found - barrier]
+        kinds = {id(type(obj)): type(obj) for obj in frontier}
+        own = {key for key, kind in kinds.items() if key in _PLAIN or _is_ours(kind, layouts)}
+        frontier = [obj for obj in frontier if id(type(obj)) in own]
+        found.update(map(id, frontier))
+        frontier = gc.get_referents(*frontier)
+    return found
+
+
+def _is_ours(kind: type, layouts: Layouts) -> bool:
+    name = layouts.of(kind).name
+    # A probe's target, and the iterator that a scope steps over, are the program's.
+    return name.startswith(("leakscope._capture", "leakscope._runfile")) and "Probe" not in name
+
+
+def own_newcomers(objects: list[Any], layouts: Layouts) -> set[int]:
+    """A trace or a walk of ours that has ended leaves garbage in cycles too."""
+    return {
+        id(obj)
+        for obj in objects
+        if (
+            is_ours(obj.__code__.co_filename)
+            if type(obj) is FunctionType
+            else _is_ours(type(obj), layouts)
+        )
+    }
+
+
+def walk_users(groups: list[Variables], roots: Roots, layouts: Layouts) -> Heap:
+    """What an ordinary walk sees, with its storages paid for."""
+    heap = Heap(set(roots.barrier), Ledger())
+    walker = Walker(PathTree(), layouts, heap.reached, 0)
+    walker.walk(groups)
+    walker.dissolve()
+    for obj, _, _ in walker.buffers:
+        heap.ledger.charge(obj, {}, _PAID, 1.0)
+    heap.reached.update(id(value) for group in groups for _, value in group.items)
+    return heap
+
+
+def library_locals(roots: Roots) -> list[tuple[Any, Any]]:
+    """The value of each variable of a running library function, with that function's code."""
+    frames = roots.library_frames()
+    return [(value, f.f_code) for f in frames for _, value in read_locals(f, own_thread=False)]
+
+
+def gather_broods(region: Region, scales: Scales) -> Broods:
+    """The anchors of a region, with what each keeps alive."""
+    objects = region.objects
+    broods: Broods = defaultdict(Brood)
+    held: set[int] = set()
+    for key in region.anchors:
+        if key not in held:
+            behind = region.reach([key], avoiding=held)
+            held |= behind
+            weight = scales.weigh(map(objects.__getitem__, behind))
+            brood = broods[id(type(objects[key])), weight.bytes.bit_length()]
+            brood.members.append(key)
+            brood.weight.add(weight)
+    return broods
+
+
+def find_holders(region: Region, broods: Broods, variables: set[int], ours: set[int]) -> set[int]:
+    """Fills in the heaviest broods' holders, and returns the anchors that have none in Python.
+
+    Asking is dear, so one member stands for its brood.
     """
-    everything: list[Any] = []
-    kept: list[Any] = []
-    no_tuples = compress(everything, map(is_not, map(type, everything), repeat(tuple)))
-    stages = (
-        partial(everything.extend, chain.from_iterable(starmap(gc.get_objects, [()]))),
-        partial(kept.extend, no_tuples),
-        everything.clear,
-    )
-    list(map(methodcaller("__call__"), stages))
-    return kept
+    ranked = sorted(broods.values(), key=lambda brood: -brood.weight.bytes)[:_MOST_ASKED]
+    asked = {brood.typical: brood for brood in ranked if brood.typical not in variables}
+    own = {*ours, id(region.objects), *region.objects}
+    for obj, leads_to in referrers([region.objects[key] for key in asked]):
+        for key in leads_to if id(obj) not in own else ():
+            asked[key].holders.append(obj)
+    unheld = (brood for brood in asked.values() if not brood.holders)
+    return {key for brood in unheld for key in brood.members} - variables
 
 
-class HeapScan:
-    def __init__(self, roots: Roots, ours: Iterable[object]) -> None:
-        self._roots = roots
-        self._ours = set(map(id, ours))
-        self._weights: dict[object, int] | None = None
-        self.users_grew = 0
-
-    def search(self, groups: list[Variables]) -> Heap:
-        everything = _tracked_objects()
-        try:
-            return self._search(everything, groups)
-        finally:
-            everything.clear()
-
-    def _search(self, everything: list[Any], groups: list[Variables]) -> Heap:
-        classes = list(compress(everything, map(_is_class, map(type, everything))))
-        modules = loaded_modules()
-        heap = Heap({*self._ours, *self._roots.barrier, *map(id, classes)}, Ledger())
-        heap.reached.update(map(id, list(sys.modules.values())))
-        weights: dict[object, int] = {}
-        owners: dict[object, Any] = {}
-        own = [value for g in groups if not g.space.library for _, value in g.items]
-        weights[_USER] = self._weigh(own, heap)
-        for cls in classes:
-            owners[id(cls)], weights[id(cls)] = cls, self._weigh(gc.get_referents(cls), heap)
-        for name, namespace in modules:
-            weights[name] = self._weigh(list(namespace.values()), heap)
-        for frame in self._roots.library_frames():
-            values = [value for _, value in read_locals(frame, own_thread=False)]
-            key = id(frame.f_code)
-            owners[key], weights[key] = (
-                frame.f_code,
-                weights.get(key, 0) + self._weigh(values, heap),
-            )
-        self._anchor(weights, owners)
-        reached = heap.reached
-        heap.unreached = [obj for obj in everything if id(obj) not in reached]
-        return heap
-
-    @staticmethod
-    def _weigh(frontier: list[Any], heap: Heap) -> int:
-        """Roughly the bytes that these objects reach and no earlier owner did."""
-        reached, references = heap.reached, 0
-        groups: Groups = {}
-        while frontier:
-            references += len(frontier)
-            fresh = {id(obj): obj for obj in filter(gc.is_tracked, frontier)}
-            frontier = [fresh[key] for key in fresh.keys() - reached]
-            reached.update(fresh)
-            for tensor in compress(frontier, map(is_tensor_type, map(type, frontier))):
-                heap.ledger.charge(tensor, groups, _USER, 1.0)
-            frontier = gc.get_referents(*frontier)
-            # A dict or tuple that holds only ndarrays or numbers is not tracked, but can grow.
-            references += sum(len(o) for o in frontier if type(o) is dict and not gc.is_tracked(o))
-        return references * _REFERENCE_BYTES + round(sum(group[1] for group in groups.values()))
-
-    def _anchor(self, weights: dict[object, int], owners: dict[object, Any]) -> None:
-        before, self._weights = self._weights, {k: w for k, w in weights.items() if w}
-        if before is None:
-            return
-        self.users_grew = weights.pop(_USER) - before.get(_USER, 0)
-        gains = {key: weight - before[key] for key, weight in weights.items() if key in before}
-        anchors = self._roots.anchors
-        for key in sorted(gains, key=lambda key: -gains[key])[:_MOST_ANCHORS]:
-            if gains[key] > 0 and not str(key).startswith(("leakscope", "linecache")):
-                anchor = key if isinstance(key, str) else weakref.ref(owners[key])
-                if not any(
-                    anchor is known or (type(key) is str and key == known) for known in anchors
-                ):
-                    anchors.append(anchor)
+def set_apart(region: Region, heap: Heap, from_c: set[int]) -> None:
+    """Fills in `heap` with the garbage, and with what only the anchors in `from_c` lead to."""
+    objects = region.objects
+    heap.reached |= region.reach(key for key in region.anchors if key not in from_c)
+    heap.unreached = [obj for key, obj in objects.items() if key not in heap.reached]
+    border = (part for obj in heap.unreached for part in parts_of(obj) if gc.is_tracked(part))
+    heap.reached |= set(map(id, border)) - objects.keys()

@@ -1,16 +1,13 @@
 """Naming memory that no variable reaches, and telling whether the collector could free it.
 
-The collector's own test is repeated without collecting: an object that has more references than
-other unreachable objects account for is held from outside, and so is all that it reaches. Unlike
-the collector we also look inside object arrays, so a cycle through one is found but never freed.
+It is given the young objects that nothing in Python leads to. A cycle through an object array is
+found among them, but the collector never frees it.
 """
 
 from __future__ import annotations
 
 import ast
-import gc
 import re
-import sys
 import types
 from collections import Counter, defaultdict
 from typing import Any
@@ -19,7 +16,9 @@ import numpy as np
 
 from leakscope._capture.base.racy_reads import grad_fn, is_leaf, saved_values, shape
 from leakscope._capture.base.torch_private import is_tensor_type
+from leakscope._capture.search.climb import Trail
 from leakscope._capture.search.heap_scan import Heap
+from leakscope._capture.search.region import Edges, Region
 from leakscope._capture.source.assignments import storings_into
 from leakscope._capture.source.syntax import Sources
 from leakscope._capture.walk.path_tree import PathTree
@@ -34,15 +33,6 @@ _PLUMBING = (list, dict, tuple, set, types.CellType, types.MethodType, np.ndarra
 _MOST_HEADS = 50
 _MOST_GROUPS = 8
 _MOST_CHECKED = 300
-Edges = dict[int, list[int]]
-
-
-def _referents(obj: Any) -> list[Any]:
-    return list(obj.flat) if type(obj) is np.ndarray else gc.get_referents(obj)
-
-
-def _may_be_untracked(obj: Any) -> bool:
-    return type(obj) is tuple or type(obj) is dict or (type(obj) is np.ndarray and obj.dtype == "O")
 
 
 class Unreachable:
@@ -51,10 +41,9 @@ class Unreachable:
     ) -> None:
         self._heap, self._layouts, self._sources = heap, layouts, sources
         self._frames = frames
-        self._objects: dict[int, Any] = {id(obj): obj for obj in heap.unreached}
-        self._edges: Edges = {}
-        self._link()
-        self._anchors = self._held_from_outside()
+        region = Region(heap.unreached, heap.reached)
+        self._objects, self._edges, self._reach = region.objects, region.edges, region.reach
+        self._anchors = region.anchors  # young objects that are held from C
         self._held = self._reach(self._anchors)
 
     def orphans(self) -> tuple[Orphans, ...]:
@@ -65,34 +54,6 @@ class Unreachable:
         ranked = sorted(heads.values(), key=self._blandness)[:_MOST_HEADS]
         found = [*map(self._garbage, ranked), *self._in_loops(), *self._held_in_cpp()]
         return tuple(sorted(filter(None, found), key=lambda group: -group.bytes)[:_MOST_GROUPS])
-
-    def _link(self) -> None:
-        objects, reached = self._objects, self._heap.reached
-        waiting, self._heap.unreached = self._heap.unreached, []
-        while waiting:
-            obj = waiting.pop()
-            targets = self._edges[id(obj)] = []
-            for part in _referents(obj):
-                if id(part) not in objects and id(part) not in reached and _may_be_untracked(part):
-                    objects[id(part)] = part
-                    waiting.append(part)
-                if id(part) in objects:
-                    targets.append(id(part))
-
-    def _held_from_outside(self) -> list[int]:
-        objects = self._objects
-        inside = Counter(target for targets in self._edges.values() for target in targets)
-        ours = 2  # the dict of objects, and the argument of getrefcount
-        return [key for key in objects if sys.getrefcount(objects[key]) - ours > inside[key]]
-
-    def _reach(self, starts: list[int], through_arrays: bool = True) -> set[int]:
-        reached = set(starts)
-        for key in (waiting := list(starts)):
-            if through_arrays or type(self._objects.get(key)) is not np.ndarray:
-                fresh = set(self._edges.get(key, ())) - reached
-                reached |= fresh
-                waiting += fresh
-        return reached
 
     def _name(self, obj: Any) -> str:
         if type(obj) is types.FunctionType:
@@ -124,6 +85,7 @@ class Unreachable:
             return None
         walker = Walker(PathTree(), self._layouts, heap.reached, 0, thorough=True)
         walker.walk([Variables(Space("garbage"), [("", member) for member in members])])
+        walker.dissolve()
         groups: Groups = {}
         for obj, _, weight in walker.buffers:
             heap.ledger.charge(obj, groups, None, weight)
@@ -162,7 +124,7 @@ class Unreachable:
         """What a running `for` statement iterates over is on its frame's stack, in no variable."""
         found = []
         for key in self._anchors:
-            if not any("__next__" in vars(base) for base in type.mro(type(self._objects[key]))):
+            if not _is_iterator(self._objects[key]):
                 continue
             behind = [self._objects[each] for each in self._reach([key])]
             groups: Groups = {}
@@ -172,22 +134,10 @@ class Unreachable:
                 names = [self._layouts.of(type(obj)).name for obj in (self._objects[key], *behind)]
                 name = next((each for each in names if each.startswith("itertools.")), names[0])
                 size = round(sum(figures[1] for figures in groups.values()))
-                holder, at = f"{LOOP_ITERATOR} {name}", self._loop_over(name.rpartition(".")[2])
+                holder = f"{LOOP_ITERATOR} {name}"
+                at = _loop_over(name.rpartition(".")[2], self._sources, self._frames)
                 found.append(Orphans(holder, example.device, size, 1, False, example, at))
         return found
-
-    def _loop_over(self, word: str) -> Location | None:
-        call = re.compile(rf"\b{re.escape(word)}\(")
-        for frame in self._frames[::-1]:
-            for statement in self._sources.of(frame.f_code.co_filename):
-                loop = statement.node
-                if (
-                    isinstance(loop, ast.For)
-                    and loop.lineno <= (frame.f_lineno or 0) <= (loop.end_lineno or 0)
-                    and call.search(ast.unparse(loop.iter))
-                ):
-                    return self._sources.locate(statement)
-        return None
 
     def _held_in_cpp(self) -> list[Orphans]:
         """A tensor that its own node has saved, as by a careless pack hook, is never freed."""
@@ -214,6 +164,39 @@ class Unreachable:
                 example = max(alike, key=lambda group: group.bytes)
                 found.append(Orphans(holder, device, size, count, False, example))
         return found
+
+
+def held_at_top(
+    top: Any, trail: Trail, layouts: Layouts, sources: Sources, frames: list[types.FrameType]
+) -> list[Orphans]:
+    """Growth under an older object that nothing in Python refers to, so that C must hold it."""
+    example = max(summarise(trail.gain.tensors), key=lambda group: group.bytes, default=None)
+    if example is None:
+        return []
+    holder = at = None
+    if _is_iterator(top):
+        names = [*trail.types, layouts.of(type(top)).name]
+        name = next((each for each in names[::-1] if each.startswith("itertools.")), names[-1])
+        holder, at = f"{LOOP_ITERATOR} {name}", _loop_over(name.rpartition(".")[2], sources, frames)
+    return [Orphans(holder, example.device, trail.gain.bytes, example.count, False, example, at)]
+
+
+def _is_iterator(obj: Any) -> bool:
+    return any("__next__" in vars(base) for base in type.mro(type(obj)))
+
+
+def _loop_over(word: str, sources: Sources, frames: list[types.FrameType]) -> Location | None:
+    call = re.compile(rf"\b{re.escape(word)}\(")
+    for frame in frames[::-1]:
+        for statement in sources.of(frame.f_code.co_filename):
+            loop = statement.node
+            if (
+                isinstance(loop, ast.For)
+                and loop.lineno <= (frame.f_lineno or 0) <= (loop.end_lineno or 0)
+                and call.search(ast.unparse(loop.iter))
+            ):
+                return sources.locate(statement)
+    return None
 
 
 def _on_cycles(edges: Edges) -> set[int]:

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from time import thread_time
 
 from leakscope._capture.base.sensor import Recording
 from leakscope._capture.counters.rows import Rows
@@ -12,6 +15,9 @@ from leakscope._model.records import Allocation
 
 _METERED_STEPS = 10
 _MOST_ALLOCATIONS = 12
+# A reading of a fragmented heap takes milliseconds. Past the first of these the step that is being
+# metered is the last, and past the second so is the line.
+_ENOUGH_SECONDS, _MOST_SECONDS = 0.1, 0.3
 
 
 class AllocatingLines:
@@ -20,25 +26,42 @@ class AllocatingLines:
         self.devices: list[str] = []
         self.steps = 0
         self.allocated: Counter[tuple[str, Line]] = Counter()
+        self._spent = 0.0
+        self._own = 0  # what leakscope has allocated in the middle of a trace
 
     @property
     def satisfied(self) -> bool:
-        return not self.devices or self.steps >= _METERED_STEPS
+        costly = self.steps > 0 and self._spent > _ENOUGH_SECONDS
+        return not self.devices or costly or self.steps >= _METERED_STEPS
 
     def begin(self, devices: list[str]) -> None:
-        self.devices, self.steps = devices, 0
+        self.devices, self.steps, self._spent = devices, 0, 0.0
         self.allocated.clear()
 
     def readers(self) -> dict[str, Callable[[], int | None]]:
-        return {device: self._reader(device) for device in self.devices}
+        return {device: functools.partial(self._read, device) for device in self.devices}
 
-    def _reader(self, device: str) -> Callable[[], int | None]:
-        if device == "cpu":
-            return self._rows.host.malloc_bytes
-        return lambda: self._rows.allocators.in_use(device)
+    def _read(self, device: str) -> int | None:
+        if self._spent > _MOST_SECONDS:
+            return None
+        began = thread_time()
+        if device != "cpu":
+            level = self._rows.allocators.in_use(device)
+        elif (level := self._rows.host.malloc_bytes()) is not None:
+            level -= self._own
+        self._spent += thread_time() - began
+        return level
+
+    @contextlib.contextmanager
+    def unseen(self) -> Iterator[None]:
+        """What is allocated meanwhile is no line's doing."""
+        before = self._read("cpu") if "cpu" in self.devices else None
+        yield
+        if before is not None and (after := self._read("cpu")) is not None:
+            self._own += after - before
 
     def record(self, last_chance: bool) -> None:
-        if not self.devices or self.steps < (1 if last_chance else _METERED_STEPS):
+        if not self.devices or not (self.satisfied or (last_chance and self.steps)):
             return
         for (device, line), size in self.allocated.most_common(_MOST_ALLOCATIONS):
             if size > 0:

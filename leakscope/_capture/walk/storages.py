@@ -172,6 +172,12 @@ class Ledger:
         self._payers: dict[int, object] = {}
         self._alive: list[object] = []  # a key is an address, which a freed object gives up
 
+    def copy(self) -> Ledger:
+        """It must not outlive this one, which keeps the addresses in use."""
+        other = Ledger()
+        other._payers = dict(self._payers)
+        return other
+
     def charge(
         self, obj: Any, groups: Groups, payer: object, weight: float, saved_by: str = ""
     ) -> object:

@@ -116,6 +116,11 @@ class Walker:
             self._enter(group)
             self._drain(self._later)
 
+    def dissolve(self) -> None:
+        """For a tree made for one walk: collecting its cycles later would look like a release."""
+        for place in self.tallies:
+            place.children.clear()
+
     def _enter(self, group: Variables) -> None:
         for name, value in group.items:
             layout = self.layouts.of(type(value))
