@@ -6,10 +6,10 @@ with leakscope.watch() as scope:
 """
 
 import importlib
-from typing import TYPE_CHECKING
 
 from leakscope._version import __version__
 
+TYPE_CHECKING = False  # each Python of a watched command imports this, and `typing` is slow
 if TYPE_CHECKING:
     from leakscope._api import watch
     from leakscope._errors import LeakscopeError

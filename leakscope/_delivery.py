@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 
 from leakscope._errors import LeakscopeError, warn
+from leakscope._options import RUN_SUFFIX
 from leakscope._report import Report
 
 
@@ -21,6 +23,13 @@ def save_or_warn(report: Report, path: Path, warned: set[int | None]) -> bool:
             warn(str(failure))
         return False
     return True
+
+
+def save_all(report: Report, out: Iterable[Path], warned: set[int | None]) -> list[Path]:
+    """Each but the run files. Returns those that were written."""
+    return [
+        path for path in out if path.suffix != RUN_SUFFIX and save_or_warn(report, path, warned)
+    ]
 
 
 def print_summary(report: Report, paths: list[Path]) -> None:

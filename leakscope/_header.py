@@ -42,4 +42,6 @@ def describe_run(options: Options, subject: str | None, command: str | None) -> 
         ignore=options.ignore,
         threshold=options.threshold,
         budget=options.budget,
+        job=options.job,
+        followed=options.followed,
     )

@@ -20,3 +20,15 @@ class Options:
     threshold: int = 4096  # bytes a step from which growth is a leak
     packages: tuple[str, ...] = ()  # installed packages that count as the user's code
     profile_lines: tuple[str, ...] = ()  # qualified names of functions for the per-line table
+    request_threshold: int = 1024  # the threshold where a step is a request
+    # Set by `leakscope run`:
+    step_at: str = ""  # FILE:LINE, Class.method or function
+    clock: bool = False  # a second is a step until something better is seen
+    job: str = ""  # shared by all processes of one command
+    followed: bool = False  # this is not the job's first process, which writes its reports
+
+
+def split_step_at(text: str) -> tuple[str, int]:
+    """A file and a line, or a function's name and 0."""
+    file, _, line = text.rpartition(":")
+    return (file, int(line)) if file and line.isdecimal() else (text, 0)

@@ -11,13 +11,13 @@ from io import BytesIO
 from pathlib import Path
 
 from leakscope import _settings
-from leakscope._analysis.diagnose import diagnose
 from leakscope._analysis.ranks import RankMerger
 from leakscope._errors import LeakscopeError
 from leakscope._model.records import Header
 from leakscope._model.results import Note
 from leakscope._options import RUN_SUFFIX
 from leakscope._report import Report, load
+from leakscope._report.single import report_on
 from leakscope._runfile import parse_run, read_run
 from leakscope._units import MIB, plural
 
@@ -37,14 +37,22 @@ def load_runs(paths: Sequence[str | os.PathLike[str]]) -> Report:
     if len(given) == 1 and not os.path.isdir(given[0]):
         return load(given[0])
     headers, notes = _read_headers(given)
+    firsts = {header.job: path for path, header in headers.items() if not header.followed}
+    followed = [header for header in headers.values() if header.followed and header.job in firsts]
+    if len(firsts) == 1 and len(followed) == len(headers) - 1 > 0:
+        return load(*firsts.values())
+    # A rank speaks for the processes that it started, unless they are ranks too.
+    launchers = {one.job for one in followed if one.rank != headers[firsts[one.job]].rank}
+    with_children = {header.job for header in followed} - launchers
+    headers = {p: h for p, h in headers.items() if not (h.followed and h.job in with_children)}
     files = _rank_files(headers)
     if not files and len(headers) == 1:
         return load(next(iter(headers)))
     if not files:
-        newest = max(headers, key=lambda path: headers[path].started)
+        last = max(headers, key=lambda path: (not headers[path].followed, headers[path].started))
         raise LeakscopeError(
             f"these {len(headers):,} run files are separate runs, not the ranks of one job. "
-            f"Name one (the newest is {newest}), or give two to `leakscope compare`."
+            f"Name one (the newest is {last}), or give two to `leakscope compare`."
         )
     job = _with_launcher(_newest_job(files), headers)
     if left_out := sorted(headers.keys() - {file.path for file in job}):
@@ -53,7 +61,7 @@ def load_runs(paths: Sequence[str | os.PathLike[str]]) -> Report:
             f"such as {left_out[0].name}."
         )
         notes.append(Note("other-runs", text))
-    return _merge(job, notes)
+    return _merge(job, notes, with_children)
 
 
 def _read_headers(given: list[Path]) -> tuple[dict[Path, Header], list[Note]]:
@@ -144,13 +152,15 @@ def _program(header: Header) -> tuple[str, str | None]:
     return os.path.basename(header.command), header.subject
 
 
-def _merge(job: list[_RankFile], notes: list[Note]) -> Report:
+def _merge(job: list[_RankFile], notes: list[Note], with_children: set[str]) -> Report:
     merger = RankMerger(job[-1].header.world_size or job[-1].rank + 1)
     for file in _with_progress(job):
-        run = read_run(file.path)
-        merger.add(file.rank, diagnose(run))
+        report = (
+            load(file.path) if file.header.job in with_children else report_on(read_run(file.path))
+        )
+        merger.add(file.rank, report._diagnosis)
         if merger.shown_rank == file.rank:
-            shown = run
+            shown = report._run
     merged = merger.result()
     return Report(shown, replace(merged, notes=(*merged.notes, *notes)))
 

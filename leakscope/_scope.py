@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from leakscope import _settings
 from leakscope._analysis.alerts import worth_announcing
@@ -34,6 +34,17 @@ T = TypeVar("T")
 _FIRST_ANNOUNCEMENT = 17  # earlier, a buffer that is about to be emptied looks just like a leak
 
 
+class Children(Protocol):
+    """The other processes of the job that a scope's process leads."""
+
+    options: Options  # with the names of the whole job's reports
+
+    def look(self) -> None: ...
+    def settle(self, wait: bool) -> list[Notice]: ...
+    def report(self, own: Report) -> Report: ...
+    def lasting_files(self) -> list[Path]: ...
+
+
 class Scope:
     """What `leakscope.watch()` gives a `with` block, and a decorated function as `.scope`."""
 
@@ -44,10 +55,11 @@ class Scope:
         subject: str | None = None,
         command: str | None = None,
         stop_after: tuple[int, Callable[[], object]] | None = None,
+        children: Children | None = None,
     ) -> None:
         self._disabled = _settings.disabled()
         self._options, self._subject, self._command = options, subject, command
-        self._stop_after = stop_after
+        self._stop_after, self._children = stop_after, children
         self._journal: Journal | None = None
         self._recorder: Recorder | None = None
         self._closed = self._explicit = self._in_step = self._faulted = False
@@ -179,8 +191,7 @@ class Scope:
                     self._give_up(error)
                 return
             self._recorder.stop_after = self._stop_after
-            if not self._options.quiet:
-                self._recorder.on_snapshot = self._announce
+            self._recorder.on_snapshot = self._after_snapshot
 
     def _give_up(self, error: Exception) -> None:
         if from_signal_handler(error):
@@ -214,6 +225,12 @@ class Scope:
         self._in_step = False
         if (recorder := self._recorder) is not None:
             recorder.end_step()
+
+    def _after_snapshot(self, grew: bool) -> None:
+        if self._children is not None:
+            self._children.look()
+        if not self._options.quiet:
+            self._announce(grew)
 
     def _announce(self, grew: bool) -> None:
         recorder = self._recorder
@@ -259,17 +276,34 @@ class Scope:
         with self._barrier("finish the report"):
             journal = self._open_journal()
             recorder, self._recorder = self._recorder, None
+            if self._children is not None:
+                with self._barrier("gather the other processes"):
+                    for notice in self._children.settle(wait=error is None):
+                        journal.append(notice)
             if recorder is not None:
                 with self._barrier("stop watching", recorder):
                     recorder.close(error, unfinished=self._in_step)
             self._paths = journal.close()
-            for path in self._options.out:
-                if path.suffix != RUN_SUFFIX:
-                    with self._barrier(f"write {path}"):
-                        if save_or_warn(self.report, path, journal.warned):
-                            self._paths.append(path)
-            if not self._options.quiet:
+            out = self._options.out
+            if (children := self._children) is not None:
+                own, out = (
+                    [path for path in out if path not in children.options.out],
+                    children.options.out,
+                )
+                self._save(own, journal)  # as the rank that Lightning has made it
+                with self._barrier("read the other processes"):
+                    self._final = children.report(self.report)
+                    self._paths += children.lasting_files()
+            self._save(out, journal)
+            if not self._options.quiet and not self._options.followed:
                 print_summary(self.report, self._paths)
+
+    def _save(self, out: Iterable[Path], journal: Journal) -> None:
+        for path in out:
+            if path.suffix != RUN_SUFFIX:
+                with self._barrier(f"write {path}"):
+                    if save_or_warn(self.report, path, journal.warned):
+                        self._paths.append(path)
 
     def _abandon(self) -> None:
         """A forked child, such as a DataLoader worker, must not write to its parent's run."""

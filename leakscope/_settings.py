@@ -24,6 +24,7 @@ else:
 
 DISABLE_VARIABLE = "LEAKSCOPE_DISABLE"
 DEFAULT_FOLDER = "reports"
+_LAUNCHER_RANKS = (("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"), ("PMI_RANK", "PMI_SIZE"))
 _RANK_TAG = re.compile(r"-rank(\d{1,9})$")
 
 
@@ -33,6 +34,8 @@ def resolve(program: str | None = None, /, **given: object) -> Options:
     Default outputs are named after `program`, or else after the running script.
     """
     settings = {**_project_defaults(), **_checked(given)}
+    if "threshold" in settings:
+        settings["request_threshold"] = settings["threshold"]
     if "out" not in settings:
         settings["out"] = _default_outputs(program or _running_program())
     return for_rank(Options(**settings), rank())
@@ -66,6 +69,10 @@ def rank_in(environment: Mapping[str, str]) -> tuple[int, int] | None:
     if mine is None and local is not None:  # Lightning's launcher sets no RANK
         node, per_node = number("NODE_RANK") or 0, number("LOCAL_WORLD_SIZE") or 0
         mine = node * per_node + local if per_node or not node else None
+    places = [(mine, world_size), *((number(a), number(b) or 0) for a, b in _LAUNCHER_RANKS)]
+    if "SLURM_STEP_ID" in environment:  # srun sets it; a batch script has the others too
+        places.append((number("SLURM_PROCID"), number("SLURM_NTASKS") or 0))
+    mine, world_size = next((place for place in places if place[0] is not None), (None, 0))
     return (mine, world_size) if mine is not None and max(mine, 1) < world_size else None
 
 

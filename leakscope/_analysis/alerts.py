@@ -6,8 +6,7 @@ from itertools import pairwise
 
 from leakscope._analysis.kinds import KINDS
 from leakscope._analysis.kinds.graphs import GROWING_GRAPH
-from leakscope._analysis.series.units import saw_epoch_end
-from leakscope._model.records import Mark
+from leakscope._analysis.series.units import SECOND, counted, saw_epoch_end
 from leakscope._model.results import Diagnosis, Finding
 from leakscope._model.run import Run
 
@@ -24,15 +23,16 @@ def worth_announcing(
 
     `epoch_steps_left` is 0 where the loop has no epochs, and None where their length is unknown.
     """
-    signs = [mark.text for mark in run.all(Mark) if mark.kind == "steps"]
     for finding in diagnosis.findings:
         kind, horizon = _KINDS.get(finding.kind), _SOON * run.steps
-        if finding.stopped or finding.first_step >= run.steps:
+        if counted(run) == SECOND:
+            waits = True  # the program may only be loading its data
+        elif finding.stopped or finding.first_step >= run.steps:
             waits = True  # a validation may let go of what it gathers when it ends
         elif finding.holder is None or kind is None:
             waits = finding.holder is None and run.steps < _SETTLED_STEPS  # a cache warming up?
         elif kind.graphs:  # the passes may be the layers or time steps before one backward pass
-            waits = signs[-1:] == ["forward pass"] and kind is GROWING_GRAPH
+            waits = counted(run) == "forward pass" and kind is GROWING_GRAPH
         else:  # plain values are often gathered for an epoch
             waits = (
                 kind.by_design

@@ -13,13 +13,13 @@ from leakscope._analysis.growth.gain import PATH, UNATTRIBUTED, Gain
 from leakscope._analysis.growth.measure import measure
 from leakscope._analysis.kinds import held
 from leakscope._analysis.series.snapshots import History
-from leakscope._analysis.series.units import unit_of
+from leakscope._analysis.series.units import counted, unit_of
 from leakscope._analysis.verdict import decide, notes
 from leakscope._analysis.verdict.exemptions import SMALLEST_IN_RSS, WARM_UP_WORTH
 from leakscope._analysis.verdict.forecast import with_forecasts
 from leakscope._model.failures import Event
 from leakscope._model.records import Cost, End, Mark
-from leakscope._model.results import Diagnosis, Finding, Note
+from leakscope._model.results import Diagnosis, Finding, Note, Process
 from leakscope._model.run import Run
 
 _MOST_NOTES = 8  # of one kind
@@ -44,12 +44,15 @@ def diagnose(run: Run) -> Diagnosis:
     remarks += [*notes.blind_spots(history, set(counters)), *_withdrawn(run, findings)]
     failure, events = examine(run, tuple(findings))
     marks = [Event(m.step, m.kind, m.text) for m in run.all(Mark) if m.kind in ("epoch", "phase")]
+    verdict = "leak" if findings else "inconclusive" if to_settle else "clean"
     end, cost = run.last(End), run.last(Cost)
     return Diagnosis(
-        verdict="leak" if findings else "inconclusive" if to_settle else "clean",
+        verdict=verdict,
         steps=run.steps,
         seconds=end.seconds if end else run.rows[-1].seconds if run.rows else 0.0,
         unit=unit_of(run),
+        step_unit=counted(run),
+        processes=(Process(run.header.pid, run.header.command, verdict),),
         findings=tuple(findings),
         notes=_trimmed(remarks),
         accounts=accounts,

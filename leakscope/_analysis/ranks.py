@@ -15,7 +15,7 @@ from dataclasses import dataclass, field, replace
 from itertools import groupby
 
 from leakscope._model.failures import Failure
-from leakscope._model.results import Diagnosis, Finding, Note
+from leakscope._model.results import Diagnosis, Finding, Note, Process
 from leakscope._units import size
 
 OUTLIER_RATIO = 2  # a rank that leaks this many times as fast as the median is singled out
@@ -30,6 +30,7 @@ class _Leak:
     largest: Finding
     largest_on: int
     rates: dict[int, int] = field(default_factory=dict)  # bytes a step, by rank
+    pids: list[int] = field(default_factory=list)
 
 
 @dataclass
@@ -50,19 +51,22 @@ class RankMerger:
         self._notes: dict[tuple[str, str | None, str], tuple[Note, set[int]]] = {}
         self._unsettled: dict[int, str] = {}
         self._by_steps: defaultdict[int, list[int]] = defaultdict(list)
+        self._processes: list[Process] = []
         self._running = False
 
     def add(self, rank: int, diagnosis: Diagnosis) -> None:
         self._ranks.append(rank)
         self._by_steps[diagnosis.steps].append(rank)
+        self._processes += diagnosis.processes
         self._running |= diagnosis.running
-        if self.shown_rank is None or _badness(diagnosis) > _badness(self._shown):
+        if self.shown_rank is None or badness(diagnosis) > badness(self._shown):
             self.shown_rank, self._shown = rank, diagnosis
         if diagnosis.verdict == "inconclusive":
             self._unsettled[rank] = diagnosis.to_settle
         for finding in diagnosis.findings:
             leak = self._leaks.setdefault(finding.fingerprint, _Leak(finding, rank))
             leak.rates[rank] = max(finding.bytes_per_step, leak.rates.get(rank, 0))
+            leak.pids += finding.pids
             if finding.bytes_held > leak.largest.bytes_held:
                 leak.largest, leak.largest_on = finding, rank
         for note in diagnosis.notes:
@@ -89,6 +93,7 @@ class RankMerger:
             running=self._running,
             to_settle=to_settle,
             ranks=tuple(sorted(self._ranks)),
+            processes=tuple(self._processes),
         )
 
     def _merge(self, leak: _Leak) -> Finding:
@@ -103,7 +108,9 @@ class RankMerger:
             low, high = size(min(leak.rates.values())), size(max(leak.rates.values()))
             spread = low if low == high else f"{low} to {high}"
             caveats += (f"The figures are rank {source}'s. Each rank loses {spread} a step.",)
-        return replace(finding, ranks=sorted(leak.rates), caveats=caveats)
+        return replace(
+            finding, ranks=sorted(leak.rates), pids=sorted(set(leak.pids)), caveats=caveats
+        )
 
     def _to_settle(self, missing: list[range]) -> str:
         reasons = []
@@ -195,7 +202,7 @@ def _gaps(ranks: list[int], world_size: int) -> list[range]:
     return [range(low + 1, high) for low, high in bounds if high > low + 1]
 
 
-def _badness(diagnosis: Diagnosis) -> tuple[bool, int, int]:
+def badness(diagnosis: Diagnosis) -> tuple[bool, int, int]:
     failure = diagnosis.failure
     return (
         failure is not None and failure.kind not in _KNOCK_ON_FAILURES,

@@ -83,8 +83,8 @@ class BetweenSteps:
 
     def _last_look(self, seconds: float, innermost: FrameType, returning: list[Variables]) -> None:
         step, frames = self._recording.step, self._recording.user_code.frames(innermost)
-        missed = self._seen_at != (step, self._interludes.batches(step))
-        if step and self._look(seconds, frames, returning, missed) is not None:
+        missed = not step or self._seen_at != (step, self._interludes.batches(step))
+        if self._look(seconds, frames, returning, missed) is not None:
             self._attempt("tracing", self._cycle.follow_up.conclude)
 
     def _look(

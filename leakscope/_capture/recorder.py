@@ -29,6 +29,9 @@ from leakscope._capture.sensors import Sensors
 from leakscope._capture.snapshot_cycle import SnapshotCycle
 from leakscope._capture.steps import detector as steps
 from leakscope._capture.steps.calls import Calls
+from leakscope._capture.steps.clock import Clock
+from leakscope._capture.steps.named import NamedStep
+from leakscope._capture.steps.requests import request_patch
 from leakscope._capture.walk.node_ages import NodeAges
 from leakscope._model.base import Record
 from leakscope._model.records import Cost, End, Mark, Notice
@@ -54,6 +57,8 @@ class Recorder:
         self.stop_after: tuple[int, Callable[[], object]] | None = None
         self.on_snapshot: Callable[[bool], None] | None = None  # told whether it saw growth
         self.detector: steps.StepDetector | None = None
+        self._clock: Clock | None = None
+        self._named: NamedStep | None = None
         self._journal = journal
         self._lock = threading.RLock()
         self._busy = self._stopped = self._cut_short = False
@@ -82,9 +87,38 @@ class Recorder:
         self._sensors.open(self)
         if detect:
             self.detector = barrier.attempt("step detection", steps.StepDetector, self)
+        if self.detector is not None:
+            barrier.attempt("step detection", self._start_other_signs, self.detector)
         self._spent = perf_counter() - self._began
 
-    # What sensors and the inquiry may ask for.
+    def _start_other_signs(self, detector: steps.StepDetector) -> None:
+        if step_at := self.options.step_at:
+            self._named = NamedStep(
+                step_at, self.options.folder, lambda: self.detected(steps.NAMED)
+            )
+            if self._named.start():
+                detector.promote(steps.NAMED)
+                return
+            self._named = None
+            self.notice("not-traced", "A debugger or coverage is running, so --step-at is off.")
+        if self.options.clock:
+            self._clock = Clock(self._end_second, self._end_trace)
+
+    def _end_second(self) -> None:
+        with self._lock:
+            if self._source in (None, steps.CLOCK) and not self._stopped:
+                self.detected(steps.CLOCK)
+
+    def _end_trace(self) -> None:
+        if self._follow_up.tracing and self._source == steps.CLOCK:
+            self._exclusively("tracing", self._follow_up.conclude)
+
+    def _stop_other_signs(self) -> None:
+        for sign in (self._clock, self._named):
+            if sign is not None:
+                sign.stop()
+
+    # What sensors and the follow-up may ask for.
 
     def append(self, record: Record) -> None:
         self._journal.append(record)
@@ -132,7 +166,10 @@ class Recorder:
 
     def _count_by(self, source: int) -> None:
         with self._lock:
-            if self.step and (source == steps.EXPLICIT or self.step <= _MOST_VOIDED):
+            if self._clock is not None and source != steps.CLOCK:
+                self._clock.stop()
+            weak = self._source == steps.CLOCK or self.step <= _MOST_VOIDED
+            if self.step and (source == steps.EXPLICIT or weak):
                 self.step = self._tick_step = 0
                 self.rows.discard()
                 self._schedule.restart()
@@ -142,7 +179,10 @@ class Recorder:
                 self._schedule.reopen(self.step)
                 self._tick_step = 0
             self._source = source
-            self.append(Mark(self.step, "steps", steps.SOURCES[source]))
+            options = self.options
+            text = f"run of {options.step_at}" if source == steps.NAMED else steps.SOURCES[source]
+            least = options.request_threshold if source == steps.REQUEST else options.threshold
+            self.append(Mark(self.step, "steps", text, least))
 
     def epoch_ended(self) -> None:
         self._exclusively("recording", self._end_epoch)
@@ -185,7 +225,11 @@ class Recorder:
             self._barrier.attempt("tracing", self._follow_up.stop)
         finally:
             set_eval_frame(compiler)
-        if self.stop_after is not None and self.step >= self.stop_after[0]:
+        if (
+            self.stop_after is not None
+            and self.step >= self.stop_after[0]
+            and self._source != steps.CLOCK
+        ):
             self._cut_short = True
             callback, self.stop_after = self.stop_after[1], None
             self.last_look()
@@ -299,8 +343,10 @@ class Recorder:
 
     def close(self, error: BaseException | None, unfinished: bool) -> None:
         """Remove every hook and write the last records. `unfinished` says that a step is open."""
-        if error is None or isinstance(error, SystemExit):  # any other cuts into a step
+        if error is None or isinstance(error, SystemExit):
             self.last_look(error)
+        elif self._source == steps.REQUEST and not request_patch.in_flight:  # else it cuts a step
+            self.last_look()
         began, attempt = perf_counter(), self._barrier.attempt
         with self._lock:
             unfinished |= self.detector is not None and self.detector.unfinished
@@ -310,6 +356,10 @@ class Recorder:
             attempt("searching the heap", self._cycle.searcher.stop)
             if self.detector is not None:
                 attempt("removing hooks", self.detector.close)
+            attempt("removing hooks", self._stop_other_signs)
+            if self._named is not None and not self.step:
+                text = f"--step-at {self.options.step_at} never ran, so no step was seen. Check it."
+                self.notice("step-at", text)
             attempt("removing marks", self._calls.close)
             self._sensors.close(error)
             self._stopped = True
@@ -328,6 +378,7 @@ class Recorder:
         self._lock = threading.RLock()
         self._stopped, self.stop_after = True, None
         self._follow_up.stop()
+        self._stop_other_signs()
         self._calls.close()
         if self.detector is not None:
             self.detector.close()

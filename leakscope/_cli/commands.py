@@ -14,6 +14,7 @@ from pathlib import Path
 
 from leakscope import _ranks, _settings
 from leakscope._errors import LeakscopeError
+from leakscope._launch.command import Command
 from leakscope._launch.job import LEAK_STATUS, Job
 from leakscope._launch.program import Program
 from leakscope._options import REPORT_SUFFIXES, RUN_SUFFIX, Options
@@ -23,16 +24,22 @@ from leakscope._scope import Scope
 DEMO_STEPS = 80
 
 
-def prepare_run(arguments: Namespace) -> Job:
+def prepare_run(arguments: Namespace) -> Job | Command:
     program = Program.from_words(arguments.program)
-    names = {field.name for field in dataclasses.fields(Options)}
+    options = dataclasses.replace(_options(program, arguments), clock=True)
+    steps, fail_on_leak = getattr(arguments, "steps", None), "fail_on_leak" in arguments
+    children = "no_children" not in arguments
+    if program.is_other_command():
+        words = arguments.program
+        return Command(words, options, steps=steps, fail_on_leak=fail_on_leak, children=children)
+    return Job(program, options, steps=steps, fail_on_leak=fail_on_leak, children=children)
+
+
+def _options(program: Program, arguments: Namespace, **defaults: object) -> Options:
+    names = {field.name for field in dataclasses.fields(Options)} - {"step_at"}
     given = {name: value for name, value in vars(arguments).items() if name in names}
-    return Job(
-        program,
-        _settings.resolve(program.name, **given),
-        steps=getattr(arguments, "steps", None),
-        fail_on_leak=getattr(arguments, "fail_on_leak", False),
-    )
+    options = _settings.resolve(program.name, **{**defaults, **given})
+    return dataclasses.replace(options, step_at=getattr(arguments, "step_at", ""))
 
 
 def report(arguments: Namespace) -> int:

@@ -3,13 +3,18 @@
 from __future__ import annotations
 
 import argparse
+import ast
+import re
 from collections.abc import Sequence
+from itertools import takewhile
+from pathlib import Path
 from typing import NoReturn
 
 from leakscope._errors import LeakscopeError
-from leakscope._options import REPORT_SUFFIXES, RUN_SUFFIX, Options
+from leakscope._options import REPORT_SUFFIXES, RUN_SUFFIX, Options, split_step_at
 from leakscope._version import __version__
 
+_LOCAL_RANK = re.compile(r"--local[-_]rank=\d+")
 _EXAMPLES = {
     "": """\
   leakscope demo                          see a leak found, in a few seconds
@@ -20,10 +25,12 @@ _EXAMPLES = {
   leakscope run train.py --epochs 3
   leakscope run --steps 100 --fail-on-leak -o ci.json -m package.train
   leakscope run --ignore replay.buffer -o run.leaks -o run.html train.py
-  torchrun --nproc-per-node 4 -m leakscope run -o job/run.leaks train.py
+  leakscope run torchrun --nproc-per-node 4 train.py
+  leakscope run uvicorn server:app --workers 2
+  leakscope run --step-at Consumer.handle bash start.sh
 
 Defaults come from [tool.leakscope] in the nearest pyproject.toml.
-The exit status is the script's own.""",
+The exit status is the program's own.""",
     "report": """\
   leakscope report run.leaks
   leakscope report run.leaks -o run.html -o run.png
@@ -66,19 +73,22 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
             allow_abbrev=False,
         )
 
-    run = command("run", "run a script as python would, and watch its memory")
+    run = command("run", "run a script or any command, and watch its memory")
     take_values = _add_run_flags(run)
     _add_report_flags(command("report", "rebuild the report from run files"))
     _add_compare_flags(command("compare", "show which leaks are new, faster or gone"))
     _add_explain_flags(command("explain", "explain an error message or a whole log"))
     command("demo", "find the leak in a small replay buffer, and write reports/demo.html")
 
-    if list(words[:1]) != ["run"]:
+    # DeepSpeed and torch.distributed.launch put the program's flag before our command.
+    local_rank = list(takewhile(_LOCAL_RANK.fullmatch, words))
+    if list(words[len(local_rank) :][:1]) != ["run"]:
         return top.parse_args(words)
-    flags, program = _split(words[1:], take_values)
+    flags, program = _split(words[len(local_rank) + 1 :], take_values)
     parsed = run.parse_args(flags, argparse.Namespace(command="run", program=program))
     if program in ([], ["-m"]):
-        run.error("name a script, or -m and a module")
+        run.error("name a script, a command, or -m and a module")
+    program[(first := 2 if program[0] == "-m" else 1) : first] = local_rank
     return parsed
 
 
@@ -100,7 +110,7 @@ def _split(words: Sequence[str], take_values: set[str]) -> tuple[list[str], list
 
 def _add_run_flags(parser: argparse.ArgumentParser) -> set[str]:
     """Returns the flags that take a value."""
-    parser.usage = "leakscope run [OPTIONS] (SCRIPT | -m MODULE) [ARGS...]"
+    parser.usage = "leakscope run [OPTIONS] (SCRIPT | -m MODULE | COMMAND) [ARGS...]"
     parser.argument_default = argparse.SUPPRESS
     add = parser.add_argument
     actions = [
@@ -160,6 +170,13 @@ def _add_run_flags(parser: argparse.ArgumentParser) -> set[str]:
             metavar="FUNCTION",
             help="add per-line CUDA counters for FUNCTION, such as Net.forward (repeatable)",
         ),
+        add(
+            "--step-at",
+            type=_step_at,
+            metavar="WHERE",
+            help="a step ends at each run of FILE:LINE, or each return of Class.method or function",
+        ),
+        add("--no-children", action="store_true", help="watch only the first process"),
         add("--quiet", action="store_true", help="print no alert and no summary"),
     ]
     return {flag for action in actions if action.nargs != 0 for flag in action.option_strings}
@@ -208,3 +225,19 @@ def _at_least_one(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"must be a whole number of at least 1, not {text!r}")
     return int(text)
+
+
+def _step_at(text: str) -> str:
+    name, line = split_step_at(text)
+    if name == text:
+        if not all(map(str.isidentifier, name.split("."))) or name.endswith(".py"):
+            raise argparse.ArgumentTypeError(f"{text!r} is no FILE:LINE, Class.method or function")
+        return text
+    try:
+        tree = ast.parse(Path(name).read_bytes())
+    except (OSError, SyntaxError, ValueError) as error:
+        reason = getattr(error, "strerror", None) or "it is not Python"
+        raise argparse.ArgumentTypeError(f"cannot read {name}: {reason}") from None
+    if not any(isinstance(node, ast.stmt) and node.lineno == line for node in ast.walk(tree)):
+        raise argparse.ArgumentTypeError(f"no statement begins on line {line} of {name}")
+    return text

@@ -4,17 +4,22 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import functools
 import os
 import sys
 import threading
 import weakref
-from types import TracebackType
+from collections.abc import Callable
+from types import ModuleType, TracebackType
 from typing import NoReturn
 
 from leakscope import _settings
+from leakscope._analysis.series.units import SECOND
 from leakscope._errors import warn
-from leakscope._launch.imports import ImportWatcher
-from leakscope._launch.lightning import LAUNCHER_MODULES, Orders, OtherRanks
+from leakscope._imports import ImportWatcher
+from leakscope._launch.children import Children
+from leakscope._launch.followed import follow, follow_forks
+from leakscope._launch.lightning import LAUNCHER_MODULES, name_by_rank
 from leakscope._launch.program import NotFoundError, Program, own_traceback
 from leakscope._options import Options
 from leakscope._scope import Scope
@@ -29,17 +34,23 @@ class StepsReached(BaseException):
 
 class Job:
     def __init__(
-        self, program: Program, options: Options, *, steps: int | None, fail_on_leak: bool
+        self,
+        program: Program,
+        options: Options,
+        *,
+        steps: int | None,
+        fail_on_leak: bool,
+        children: bool = False,
     ) -> None:
         """Raises LeakscopeError, before any of the program has run, for a wrong call."""
-        self._program, self._options, self._fail_on_leak = program, options, fail_on_leak
+        self._children = Children(options, steps) if children else None
+        self._options = self._children.options if self._children else options
+        self._program, self._fail_on_leak = program, fail_on_leak
         self._stop_after = None if steps is None else (steps, self._stop)
         self._pid = os.getpid()
         self._rank = _settings.rank()
         self._ended = False
-        self._other_ranks = OtherRanks(Orders(options, steps), on_launch=self._take_rank)
-        launchers = dict.fromkeys(LAUNCHER_MODULES, self._other_ranks.follow)
-        self._imports = ImportWatcher({"torch": lambda _: self._start_watching(), **launchers})
+        self._imports = ImportWatcher(self._on_imports())
         program.prepare()
         self._scope = self._new_scope()
 
@@ -49,6 +60,8 @@ class Job:
             warn(f"{_settings.DISABLE_VARIABLE} is set, so {self._program.target} runs unwatched")
         else:
             self._imports.install()
+            if self._children is not None:
+                self._children.orders.put_in(os.environ)
         try:
             self._program.run()
         except NotFoundError:
@@ -71,20 +84,39 @@ class Job:
             self._finish(ending)
         raise ending
 
+    def _on_imports(self) -> dict[str, Callable[[ModuleType], None]]:
+        actions: dict[str, Callable[[ModuleType], None]] = {"torch": lambda _: self._on_torch()}
+        if self._children is not None:
+            launch = functools.partial(name_by_rank, self._children.orders, self._take_rank)
+            actions |= dict.fromkeys(LAUNCHER_MODULES, launch)
+        return actions
+
+    def _on_torch(self) -> None:
+        if self._children is not None:
+            if os.getpid() != self._pid:  # a child that was forked before the import
+                follow()
+            follow_forks(self._children.orders)
+        self._start_watching()
+
     def _new_scope(self) -> Scope:
-        return Scope(self._options, command=self._program.target, stop_after=self._stop_after)
+        command, stop_after = self._program.target, self._stop_after
+        return Scope(self._options, command=command, stop_after=stop_after, children=self._children)
 
     def _take_rank(self) -> None:
         """This process has just become a rank: start again, with that in header and names."""
         rank, self._rank = self._rank, _settings.rank()
-        if rank == self._rank or self._scope.report._diagnosis.steps:
+        if rank == self._rank or self._has_steps():
             return  # steps are worth more than a name, and `leakscope report` finds the file anyway
         unranked, self._scope = self._scope, self._new_scope()
-        unranked._options = Options(quiet=True)
+        unranked._options, unranked._children = Options(quiet=True), None
         unranked.close()
         for run_file in unranked.paths:
             run_file.unlink(missing_ok=True)
         self._start_watching()
+
+    def _has_steps(self) -> bool:
+        report = self._scope.report
+        return bool(report._diagnosis.steps) and report.step_unit != SECOND
 
     def _start_watching(self) -> None:
         if os.getpid() != self._pid:
@@ -125,17 +157,18 @@ class Job:
                 self._scope.__exit__(type(ending), ending, ending.__traceback__)
                 return 0  # the error decides the status
             self._scope.close()
-            self._other_ranks.wait()
-            return self._status() if self._fail_on_leak else 0
+            return status_for(self._scope.report.verdict) if self._fail_on_leak else 0
         except Exception as error:
             warn(f"cannot finish the report: {error}")
             return INCONCLUSIVE_STATUS if self._fail_on_leak else 0
+        finally:
+            if self._children is not None:
+                self._children.clean_up()
 
-    def _status(self) -> int:
-        verdicts = {self._scope.report.verdict, *self._other_ranks.verdicts()}
-        if "leak" in verdicts:
-            return LEAK_STATUS
-        return INCONCLUSIVE_STATUS if "inconclusive" in verdicts else 0
+
+def status_for(verdict: str) -> int:
+    """Under `--fail-on-leak`."""
+    return {"leak": LEAK_STATUS, "inconclusive": INCONCLUSIVE_STATUS}.get(verdict, 0)
 
 
 def _is_success(ending: BaseException) -> bool:

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import builtins
+import glob
 import importlib.machinery
 import importlib.util
 import os
 import pkgutil
 import runpy
+import shutil
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -32,6 +34,18 @@ class Program:
     @property
     def name(self) -> str:
         return self.target.replace(".", "_") if self.is_module else self.target
+
+    def is_other_command(self) -> bool:
+        """Whether it names a program on the PATH, a binary, or a script in another language."""
+        if self.is_module or self.target.endswith((".py", ".pyc")):
+            return False
+        if os.path.isfile(self.target) and os.access(self.target, os.R_OK):
+            with open(self.target, "rb") as file:
+                first = file.readline(200)
+            foreign = first.startswith((b"#!", b"\x7fELF")) and b"python" not in first
+            return foreign or self.target.endswith(".sh")
+        runnable = any(glob.iglob(os.path.join(glob.escape(self.target), "__main__.py*")))
+        return not runnable and shutil.which(self.target) is not None
 
     def prepare(self) -> None:
         """Give this process the program's arguments and path, and check that the program exists."""
@@ -104,9 +118,7 @@ class Program:
             if not top or (top not in sys.modules and importlib.util.find_spec(top) is None):
                 raise NotFoundError(f"no module named {self.target!r}")
         elif not os.path.exists(self.target):
-            is_python = os.path.basename(self.target).rstrip("0123456789.") == "python"
-            hint = " Leave out `python`: leakscope run SCRIPT." if is_python else ""
-            raise NotFoundError(f"cannot run {self.target!r}: no such file.{hint}")
+            raise NotFoundError(f"cannot run {self.target!r}: no such file or command.")
         elif not os.access(self.target, os.R_OK):
             raise NotFoundError(f"cannot run {self.target!r}: permission denied.")
 

@@ -27,6 +27,8 @@ class Header(Part, frozen=True, omit_defaults=False):
     ignore: tuple[str, ...] = ()
     threshold: int = 4096
     budget: float = 0.01
+    job: str = ""  # shared by the runs of all processes of one command
+    followed: bool = False  # it is not that command's first process
 
 
 class Channels(Record, frozen=True):
@@ -250,6 +252,7 @@ class Mark(Record, frozen=True):
     step: int
     kind: str
     text: str = ""
+    threshold: int = 0  # with "steps": it replaces the header's from here on
 
 
 class Notice(Record, frozen=True):
@@ -257,6 +260,8 @@ class Notice(Record, frozen=True):
 
     kind: str
     text: str
+    pid: int = 0  # of a process that could not be watched
+    command: str = ""
 
 
 class Cost(Record, frozen=True):

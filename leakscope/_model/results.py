@@ -30,6 +30,8 @@ class Finding:
     fingerprint: str
     summary: str  # "a list keeps one autograd graph from every step"
     ranks: list[int] = field(default_factory=list)
+    pids: list[int] = field(default_factory=list)
+    bytes_per_second: int | None = None
     stored_at: Location | None = None
     patch: str | None = None
     stored_observed: bool = False  # False makes `stored_at` a likely line, not a seen one
@@ -73,6 +75,13 @@ class Account:
 
 
 @dataclass(frozen=True)
+class Process:
+    pid: int
+    command: str  # its script or module, without arguments
+    verdict: str | None  # None where it could not be watched
+
+
+@dataclass(frozen=True)
 class Timeline:
     """One device's counter, a point for each row at which it was read. The tuples are parallel."""
 
@@ -92,7 +101,9 @@ class Diagnosis:
     verdict: str  # "leak", "clean" or "inconclusive"
     steps: int
     seconds: float = 0.0
-    unit: str = "step"  # "call" under the decorator
+    unit: str = "step"  # or "call", "request" or "second"
+    step_unit: str = "step"  # what was counted, such as "optimizer step"
+    processes: tuple[Process, ...] = ()
     findings: tuple[Finding, ...] = ()
     notes: tuple[Note, ...] = ()
     accounts: dict[str, Account] = field(default_factory=dict)

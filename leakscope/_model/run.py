@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TypeVar, cast
 
+from msgspec.structs import replace
+
 from leakscope._model import records as core
 from leakscope._model.base import Record
 from leakscope._model.cuda import CudaRecord, Levels
@@ -74,6 +76,8 @@ class Run:
         elif isinstance(record, core.Snapshot):
             if any(holding.path not in self.paths for holding in record.changed):
                 raise ValueError("a snapshot names an unknown path")
+        elif isinstance(record, core.Mark) and record.threshold > 0:
+            self.header = replace(self.header, threshold=record.threshold)
         elif isinstance(record, core.Mark) and record.kind == "restart":
             for kind in (core.Row, core.Snapshot, core.Census, core.Mark, Levels):
                 self._records[kind].clear()

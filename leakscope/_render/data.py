@@ -40,6 +40,8 @@ FINDING_FIELDS = (
     "host_bytes_held",
     "steps_left",
     "seconds_left",
+    "bytes_per_second",
+    "pids",
 )
 
 
@@ -76,7 +78,7 @@ def report_dict(run: Run, diagnosis: Diagnosis) -> dict[str, Any]:
         **_pick(diagnosis, "verdict", "steps"),
         "findings": [_finding(finding) for finding in diagnosis.findings],
         "notes": [_pick(note, "kind", "text", "holder") for note in diagnosis.notes],
-        **_pick(diagnosis, "unattributed_bytes", "accounts"),
+        **_pick(diagnosis, "unattributed_bytes", "accounts", "step_unit", "processes"),
         "failure": _failure(diagnosis.failure),
         **_pick(diagnosis, "growth_bytes", "unit", "running", "ranks", "seconds", "watch_seconds"),
         "snapshots": diagnosis.snapshots,

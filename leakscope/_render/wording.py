@@ -132,6 +132,8 @@ def finding_headline(finding: Finding, diagnosis: Diagnosis, function: str | Non
 
 def _rate_field(finding: Finding, diagnosis: Diagnosis) -> Field:
     text = rate(finding.bytes_per_step, diagnosis.unit)
+    if diagnosis.unit == "request" and finding.bytes_per_second:
+        text += f" ({rate(3600 * finding.bytes_per_second, 'hour')} at this load)"
     if finding.last_step > finding.first_step:
         text += f" over {diagnosis.unit}s {finding.first_step:,}-{finding.last_step:,}"
     text += f"; {size(finding.bytes_held)} so far"
@@ -220,10 +222,20 @@ def _ranks_field(finding: Finding, diagnosis: Diagnosis) -> Field:
     return field("Ranks", ranks(finding.ranks))
 
 
+def _processes_field(finding: Finding, diagnosis: Diagnosis) -> Field:
+    named = [f"{one.pid} ({one.command})" for one in diagnosis.processes if one.pid in finding.pids]
+    more = f" and {len(named) - _MOST_HOLDERS:,} more" if len(named) > _MOST_HOLDERS else ""
+    return field(
+        "Process", f"{', '.join(named[:_MOST_HOLDERS])}{more}, of {len(diagnosis.processes):,}"
+    )
+
+
 def finding_block(finding: Finding, run: Run, diagnosis: Diagnosis) -> Block:
     fields = [_rate_field(finding, diagnosis), _limit_field(finding, diagnosis)]
     if finding.ranks:
         fields.append(_ranks_field(finding, diagnosis))
+    elif len(diagnosis.processes) > 1:
+        fields.append(_processes_field(finding, diagnosis))
     fields.append(holder_field(finding))
     if finding.keeps:
         fields.append(field("Keeps", finding.keeps))
@@ -318,10 +330,13 @@ def footer(run: Run, diagnosis: Diagnosis) -> str:
         watched += f" on {ranks(diagnosis.ranks)}"
     elif run.header.rank is not None:
         watched += f" on rank {run.header.rank}"
+    elif len(diagnosis.processes) > 1:
+        watched += f", one of {len(diagnosis.processes):,} processes,"
+    counted = f"Each step is one {diagnosis.step_unit}. " * (diagnosis.step_unit != diagnosis.unit)
     return (
         f"{'Still running: watched' if diagnosis.running else 'Watched'} {watched} "
         f"in {duration(diagnosis.seconds)}, with {plural(diagnosis.snapshots, 'snapshot')}. "
-        f"Watching cost {cost(diagnosis)}."
+        f"{counted}Watching cost {cost(diagnosis)}."
     )
 
 

@@ -7,7 +7,7 @@ from typing import Any, TextIO
 from leakscope._errors import LeakscopeError
 from leakscope._model.comparison import Comparison, Side
 from leakscope._report import saving
-from leakscope._report.single import load
+from leakscope._report.job import load
 
 
 class ComparisonReport:

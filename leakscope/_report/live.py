@@ -4,8 +4,9 @@ import time
 from collections.abc import Iterator
 from typing import TextIO
 
+from leakscope._report.job import load
 from leakscope._report.saving import PathLike
-from leakscope._report.single import Report, load
+from leakscope._report.single import Report
 
 _SHORTEST_WAIT = 0.5
 _IDLE_SHARE = 9  # wait this many times as long as a reading took: the job needs the CPU more

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO
 
 from leakscope._errors import LeakscopeError
-from leakscope._model.results import Account, Diagnosis, Finding, Note
+from leakscope._model.results import Account, Diagnosis, Finding, Note, Process
 from leakscope._model.run import Run
 from leakscope._report import saving
 
@@ -40,6 +40,16 @@ class Report:
     def accounts(self) -> dict[str, Account]:
         """For each device, the bytes that it gained: leaking, settled, exempt or open."""
         return dict(self._diagnosis.accounts)
+
+    @property
+    def step_unit(self) -> str:
+        """What was counted as a step, such as "optimizer step", "request" or "second"."""
+        return self._diagnosis.step_unit
+
+    @property
+    def processes(self) -> list[Process]:
+        """Each with its pid, command and verdict, which is None if it could not be watched."""
+        return list(self._diagnosis.processes)
 
     def to_dict(self) -> dict[str, Any]:
         """What `save("report.json")` writes, as plain JSON types."""
@@ -109,10 +119,7 @@ class Report:
         return f"{self}\n"
 
 
-def load(path: saving.PathLike) -> Report:
-    """The report on a `.leaks` file, whether its run has ended, died or is still going."""
+def report_on(run: Run) -> Report:
     from leakscope._analysis.diagnose import diagnose
-    from leakscope._runfile import read_run
 
-    run = read_run(Path(path).expanduser())
     return Report(run, diagnose(run))

@@ -50,6 +50,14 @@ def read_run(path: str | os.PathLike[str]) -> Run:
     return run
 
 
+def read_header(path: os.PathLike[str]) -> Header:
+    try:
+        with open(path, "rb") as file:
+            return _parse_header(file, os.fspath(path))
+    except OSError as error:
+        raise LeakscopeError(f"cannot read {path}: {error.strerror}") from None
+
+
 def parse_run(file: BinaryIO, name: str) -> Run:
     run = Run(_parse_header(file, name))
     if damage := _parse_records(run, file, name):

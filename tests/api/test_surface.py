@@ -24,7 +24,7 @@ SETTINGS = {
 }
 FLAGS = {
     "run": "-o --steps --fail-on-leak --ignore --guard --snapshot-every --budget --threshold "
-    "--package --profile-lines --quiet",
+    "--package --profile-lines --step-at --no-children --quiet",
     "report": "-o --follow",
     "compare": "-o --fail-on-leak",
     "explain": "--json",
@@ -71,6 +71,8 @@ def test_a_report():
         "findings": None,
         "notes": None,
         "accounts": None,
+        "step_unit": None,
+        "processes": None,
         "to_dict": [],
         "to_pandas": ["table"],
         "save": ["path"],
@@ -81,7 +83,8 @@ def test_a_report():
 def test_the_fields_of_findings_and_notes():
     fields = """kind device ranks holder bytes_per_step bytes_held stored_at stored_in_library fix
         patch fingerprint summary stored_observed called_from made_at other_holders keeps basis
-        caveats first_step last_step host_bytes_held steps_left seconds_left"""
+        caveats first_step last_step host_bytes_held steps_left seconds_left bytes_per_second
+        pids"""
     assert list(FINDING_FIELDS) == fields.split()
     assert set(FINDING_FIELDS) <= {field.name for field in dataclasses.fields(leakscope.Finding)}
     assert [field.name for field in dataclasses.fields(leakscope.Note)] == [

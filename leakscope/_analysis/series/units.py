@@ -3,9 +3,18 @@
 from leakscope._model.records import Mark
 from leakscope._model.run import Run
 
+REQUEST, SECOND = "request", "second"
+
+
+def counted(run: Run) -> str:
+    """What a step was, such as "optimizer step"."""
+    signs = [mark.text for mark in run.all(Mark) if mark.kind == "steps"]
+    return "call" if run.header.subject else signs[-1] if signs else "step"
+
 
 def unit_of(run: Run) -> str:
-    return "call" if run.header.subject else "step"
+    """The word for a step in a sentence."""
+    return counted(run) if counted(run) in ("call", REQUEST, SECOND) else "step"
 
 
 def saw_epoch_end(run: Run, first_step: int) -> bool:

@@ -38,7 +38,8 @@ def with_forecasts(
                 seconds_left=None if pace is None else round(steps * pace, 3),
                 limit="; ".join(text for _, text in sorted(limits)),
             )
-        forecast.append(finding)
+        by_clock = round(finding.bytes_per_step / pace) if pace and not finding.stopped else None
+        forecast.append(replace(finding, bytes_per_second=by_clock, pids=[history.run.header.pid]))
     return forecast
 
 

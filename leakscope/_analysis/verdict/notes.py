@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+from collections import Counter, deque
+
 from leakscope._analysis.growth import gain as sources
 from leakscope._analysis.growth.contents import contents
 from leakscope._analysis.growth.gain import Gain
 from leakscope._analysis.series import trend
 from leakscope._analysis.series.snapshots import History
-from leakscope._analysis.series.units import unit_of
+from leakscope._analysis.series.units import SECOND, unit_of
 from leakscope._analysis.verdict.decide import DONE, OPEN, OPEN_WORTH, Entry
-from leakscope._model.records import Notice
+from leakscope._model.records import ANY, Notice
 from leakscope._model.results import Note
+from leakscope._model.run import Run
 from leakscope._units import KIB, MIB, plural, size
 
 FEWEST_STEPS = 5
@@ -109,14 +112,29 @@ def too_little_seen(history: History) -> str:
     """Why no account of this run could prove it clean, if that is so."""
     run = history.run
     steps, unit = run.steps, unit_of(run)
-    if not steps and unit == "step":
-        return "No step was seen. Wrap the loop's iterable in scope.steps(), or call scope.step()."
+    if reason := next((n.text for n in run.all(Notice) if n.kind in ("step-at", "no-torch")), ""):
+        return reason
+    if (unit == "step" and not steps) or (unit == SECOND and steps < FEWEST_STEPS):
+        how = "with --step-at" if run.header.job else "with scope.steps() or scope.step()"
+        return f"No step was seen. Say where one ends, {how}.{_largest_container(run)}"
     if steps < FEWEST_STEPS:
         return f"{plural(steps, unit)} cannot show a trend. Run at least {FEWEST_STEPS}."
     if len(history.steps) <= trend.FEWEST_RISES:
         return "Too few snapshots were taken to show a trend. Run longer, or take them more often."
     if history.steps[-1] < steps / 2 and any(n.kind == "internal-error" for n in run.all(Notice)):
         return "Snapshots stopped early because of a fault inside leakscope."
+    return ""
+
+
+def _largest_container(run: Run) -> str:
+    last = next((dict(holdings) for _, holdings in deque(run.snapshots(), maxlen=1)), {})
+    sizes: Counter[int] = Counter()
+    for holding in last.values():
+        if entry := next((edge for edge in run.lineage(holding.path) if edge.label == ANY), None):
+            sizes[entry.id] += holding.total_bytes
+    for path, total in sizes.most_common(1):
+        if total >= _WORTH_A_NOTE:
+            return f" At the end, the largest container was {run.spell(path)}, with {size(total)}."
     return ""
 
 

@@ -1,6 +1,6 @@
 """Telling where a step ends in a loop that does not say.
 
-An optimizer's step is the best sign, then a DataLoader's batch, then a top-level forward pass. A
+An optimizer's step is the best sign, then a request, a DataLoader's batch and a forward pass. A
 weaker sign counts only until a better one appears. Of several optimizers, loaders or models, one
 leads and the others are ignored, until one of them comes twice in its absence. After that the
 weaker signs tell of work between the steps, such as a validation.
@@ -25,9 +25,17 @@ from leakscope._capture.base.warning_filter import WarningFilter
 from leakscope._capture.steps.forward_calls import ForwardCalls
 from leakscope._capture.steps.interludes import Surplus
 from leakscope._capture.steps.loader_hook import loader_patch
+from leakscope._capture.steps.requests import request_patch
 
-FORWARD, LOADER, OPTIMIZER, EXPLICIT = range(4)
-SOURCES = ("forward pass", "DataLoader batch", "optimizer step", "explicit step")
+CLOCK, FORWARD, LOADER, REQUEST, OPTIMIZER, EXPLICIT, NAMED = range(7)
+SOURCES = (
+    "second",
+    "forward pass",
+    "DataLoader batch",
+    "request",
+    "optimizer step",
+    "explicit step",
+)
 _MOST_RIVALS = 2000  # a model may have an optimizer for each parameter
 # The forward hook slows each call of a module. Once steps have a better sign it serves only to
 # notice a validation, so it stays while its cost is within an advance and a share of the time.
@@ -115,6 +123,7 @@ class StepDetector:
         self.unfinished = False  # a step has begun that only the next one's start would end
         self._optimizer, self._loader, self._model = _Leader(), _Leader(), _Leader()
         self._leading_optimizer: Callable[[], object] = lambda: None
+        self._leading_batches: Callable[[], object] = lambda: None
         self._forward_calls = ForwardCalls(listener.user_code)
         self._epochs: dict[int, _Epoch] = {}  # by the id of a loader's iterator
         self._extra_calls, self._extra_batches = Surplus(), Surplus()
@@ -131,6 +140,7 @@ class StepDetector:
 
     def _add_hooks(self) -> None:
         loader_patch.add(self)
+        request_patch.add(self)
         self._bell.rope = _Rope(self._shielded(self._count_optimizer), self._bell)
         self._optimizer_hook = StepHook(self._shielded(self._after_optimizer, self._bell))
         self._forward_hook = torch.nn.modules.module.register_module_forward_pre_hook(
@@ -165,12 +175,13 @@ class StepDetector:
     def promote(self, source: int) -> None:
         if source > self.source:
             self.source, self.unfinished = source, False
-        if source == EXPLICIT and self._optimizer_hook is not None:
+        if source >= EXPLICIT and self._optimizer_hook is not None:
             self._optimizer_hook.remove()
             self._optimizer_hook = self._bell.rope = None
 
     def close(self) -> None:
         loader_patch.remove(self)
+        request_patch.remove(self)
         self.promote(EXPLICIT)
         self._drop_forward_hook()
 
@@ -202,6 +213,8 @@ class StepDetector:
             self._listener.detected(OPTIMIZER)
 
     def _before_forward(self, module: object) -> None:
+        if self.source == REQUEST:
+            return
         if self.source > FORWARD:
             self._notice_interlude(module)
         elif self._forward_calls.counts(module, sys._getframe(2)):
@@ -227,13 +240,24 @@ class StepDetector:
             if self._hook_calls * _HOOK_SECONDS > allowed and not _anything_compiled():
                 self._drop_forward_hook()
 
+    def before_request(self) -> None:
+        self.promote(REQUEST)
+        if self.source == REQUEST and not _anything_compiled():
+            self._drop_forward_hook()
+
+    def after_request(self) -> None:
+        if self.source == REQUEST:
+            self._listener.detected(REQUEST)
+
     def before_batch(self, batches: Any) -> None:
         self.promote(LOADER)
         dataset = batches._dataset
+        if self._leading_batches() is None:  # some loops take one batch from each new loader
+            self._loader.id = None
         if self.source == LOADER and self._loader.steps_for(dataset) and self.unfinished:
             self.unfinished = False
             self._listener.detected(LOADER)
-        if self.source > LOADER and self._extra_batches.add(self._listener.step):
+        if self.source > REQUEST and self._extra_batches.add(self._listener.step):
             self._loading_at = self._listener.step
             self._listener.batch_between_steps()
         if not batches._num_yielded:  # Lightning counts batches, and never asks past the last
@@ -243,7 +267,7 @@ class StepDetector:
 
     def after_batch(self, batches: Any) -> None:
         if self.source == LOADER and self._loader.id == id(batches._dataset):
-            self.unfinished = True
+            self.unfinished, self._leading_batches = True, weakref.ref(batches)
         epoch = self._epochs.get(id(batches))
         if epoch is None or batches._num_yielded == 1:
             if len(self._epochs) >= _MOST_LOADERS:

@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Sequence
-from importlib.machinery import ModuleSpec
-from types import ModuleType
-from typing import Any
 
-Action = Callable[[ModuleType], None]
+TYPE_CHECKING = False  # each Python of a watched command imports this, and `typing` is slow
+if TYPE_CHECKING:
+    from collections.abc import Callable, Sequence
+    from importlib.machinery import ModuleSpec
+    from types import ModuleType
+    from typing import Any
 
 
 class ImportWatcher:
     """An entry for `sys.meta_path`. It finds nothing itself, and leaves modules as they were."""
 
-    def __init__(self, actions: dict[str, Action]) -> None:
+    def __init__(self, actions: dict[str, Callable[[ModuleType], None]]) -> None:
         self._actions = dict(actions)
 
     def install(self) -> None:
@@ -24,16 +25,16 @@ class ImportWatcher:
 
     def remove(self) -> None:
         self._actions.clear()
-        if self in sys.meta_path:
-            sys.meta_path.remove(self)
+        # A new list, or a thread that is looping over the old one would skip a finder.
+        sys.meta_path = [finder for finder in sys.meta_path if finder is not self]
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        if name not in self._actions:
+        if name not in self._actions or self not in (finders := sys.meta_path):
             return None
         # Only those after us: a finder before us may be the one that is asking.
-        for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
+        for finder in finders[finders.index(self) + 1 :]:
             spec = finder.find_spec(name, path, target) if hasattr(finder, "find_spec") else None
             if spec is not None:
                 if hasattr(spec.loader, "exec_module"):

@@ -1,0 +1,96 @@
+"""Watching a process that a watched command has started, and those that it forks."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import multiprocessing.process
+import os
+import sys
+from typing import Any
+
+from leakscope import _boot, _settings
+from leakscope._errors import LeakscopeError, warn
+from leakscope._launch.orders import Orders
+from leakscope._options import RUN_SUFFIX
+from leakscope._scope import Scope
+
+# A loader's workers are watched by the process that owns them, and so counted once.
+_LOADER_WORKER = "torch.utils.data._utils.worker"
+_FORKS_FOR_US = ("multiprocessing.", "subprocess")  # such a child is met later, or runs no Python
+_orders: Orders | None = None
+
+
+def follow() -> None:
+    """Called once torch has been imported."""
+    if _boot.VARIABLE not in os.environ:
+        return
+    orders = Orders.received()
+    if orders.only_first:
+        orders.scratch.mkdir(0o700, exist_ok=True)
+        with contextlib.suppress(FileExistsError):
+            orders.claim.mkdir()
+            _watch(orders)
+        return
+    follow_forks(dataclasses.replace(orders, by_rank=False))
+    serves_multiprocessing = "from multiprocessing." in " ".join(sys.orig_argv[1:])
+    if not serves_multiprocessing or multiprocessing.parent_process() is not None:
+        _watch(orders)  # or else when its task is known
+
+
+def follow_forks(orders: Orders) -> None:
+    global _orders
+    if _orders is None and hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=_after_fork)
+    if _orders is None:
+        process: Any = multiprocessing.process.BaseProcess
+        process._bootstrap = _watching(process._bootstrap)
+    _orders = orders
+
+
+def _after_fork() -> None:
+    forker = sys._getframe().f_back
+    if _orders and not (forker and str(forker.f_globals.get("__name__")).startswith(_FORKS_FOR_US)):
+        _watch(_orders)
+
+
+def _watching(bootstrap: Any) -> Any:
+    """A child of multiprocessing lives inside this call, and runs no exit handler after it."""
+
+    @functools.wraps(bootstrap)
+    def watched(process: Any, *args: Any, **kwargs: Any) -> Any:
+        task = getattr(getattr(process, "_target", None), "__module__", None)
+        scope = _watch(_orders) if _orders and task != _LOADER_WORKER else None
+        try:
+            return bootstrap(process, *args, **kwargs)
+        finally:
+            if scope is not None:
+                scope.close()
+
+    return watched
+
+
+def _watch(orders: Orders) -> Scope | None:
+    name = orders.run_file
+    run_file = name.with_stem(f"{name.stem}-pid{os.getpid()}")
+    out: tuple[Any, ...] = (run_file,)
+    if orders.by_rank:
+        out = (name, *(path for path in orders.options.out if path.suffix != RUN_SUFFIX))
+        dataclasses.replace(orders, by_rank=False).put_in(os.environ)
+    options = dataclasses.replace(orders.options, out=out, followed=True)
+
+    def enough() -> None:
+        scope.close()
+        orders.scratch.mkdir(0o700, exist_ok=True)
+        orders.enough.touch()
+
+    try:
+        if run_file.parent == orders.scratch:
+            orders.scratch.mkdir(0o700, exist_ok=True)
+        stop_after = (orders.steps, enough) if orders.steps else None
+        scope = Scope(_settings.for_rank(options, _settings.rank()), stop_after=stop_after)
+        return scope.__enter__()
+    except (LeakscopeError, OSError) as error:
+        warn(f"cannot watch process {os.getpid()}: {error}")
+        return None

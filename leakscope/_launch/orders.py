@@ -1,0 +1,45 @@
+"""What the first process of a job tells those that follow, through their environment."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import MutableMapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+
+from leakscope import _boot
+from leakscope._options import Options
+
+
+@dataclass(frozen=True)
+class Orders:
+    options: Options
+    run_file: Path  # theirs are named after it
+    scratch: Path  # a private folder, made by the first that needs it
+    steps: int | None = None
+    only_first: bool = False
+    by_rank: bool = False  # each is a rank that writes all of `options.out`, under its rank's name
+
+    @property
+    def claim(self) -> Path:
+        """Made by the one process that is watched, where only the first is."""
+        return self.scratch / "claimed"
+
+    @property
+    def enough(self) -> Path:
+        """Made by a process that has taken `steps` steps."""
+        return self.scratch / "enough"
+
+    def put_in(self, environment: MutableMapping[str, str]) -> None:
+        fields = msgspec.to_builtins(self, enc_hook=os.fspath)
+        environment[_boot.VARIABLE] = json.dumps(fields)  # its escapes suit any file name
+        if _boot.FOLDER not in (path := environment.get("PYTHONPATH", "")).split(os.pathsep):
+            environment["PYTHONPATH"] = os.pathsep.join(filter(None, (_boot.FOLDER, path)))
+
+    @staticmethod
+    def received() -> Orders:
+        fields = json.loads(os.environ[_boot.VARIABLE])
+        return msgspec.convert(fields, Orders, dec_hook=lambda kind, value: kind(value))
