@@ -212,6 +212,12 @@ def test_the_way_it_was_saved_changes_nothing(name):
             assert explain(dressing(layout(text))) == clean, (layout_name, dressing_name)
 
 
+def test_utf16_that_is_cut_inside_a_character():
+    assert explain(("\u044d\u043f\u044e\n" * 300 + TARGET).encode("utf-16") + b"x") == explain(
+        TARGET
+    )
+
+
 def test_code_pages_and_mixed_encodings():
     text = "Größe überschritten\n" + TARGET
     assert explain(text, "cp1252") == explain("训练\n" + TARGET, "gbk") == explain(TARGET)

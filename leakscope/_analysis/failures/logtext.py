@@ -17,12 +17,7 @@ BLOCK_BYTES = 1 << 18
 DIGIT_GAP = b"\x01"
 
 _SAMPLE_BYTES = 1 << 16
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),  # before UTF-16's, with which it starts
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+_WIDE = ["utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be"]
 _ARCHIVES = (b"\x1f\x8b", b"PK\x03\x04", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd", b"BZh91AY")
 _DOCUMENTS = (b"%PDF-", b"\x89PNG", b"\xff\xd8\xff", b"GIF8", b"\x7fELF", b"\x93NUMPY")
 _CONTROLS = bytes(set(range(1, 32)) - set(b"\a\b\t\n\v\f\r\x0e\x0f\x1b"))
@@ -130,13 +125,13 @@ def _as_utf8(stream: BinaryIO) -> Iterator[bytes]:
 
 def _wide_encoding(head: bytes) -> str | None:
     """None for UTF-8 and the code pages, which all spell torch's messages alike."""
-    for mark, encoding in _MARKS:
-        if head.startswith(mark):
-            return encoding
-    even, odd = head[0::2].count(0), head[1::2].count(0)
-    if max(even, odd) > len(head) / 8 and min(even, odd) < max(even, odd) / 8:
-        return "utf-16-le" if odd > even else "utf-16-be"
-    return None
+    if b"\0" not in head:
+        return None
+    from charset_normalizer import from_bytes
+
+    whole = head[: len(head) // 4 * 4]  # a log may be cut inside a character
+    match = from_bytes(whole, cp_isolation=["utf_8", *_WIDE], threshold=1).best()
+    return match.encoding if match and match.encoding in _WIDE else None
 
 
 def _refuse_binary(sample: bytes) -> None:
