@@ -10,9 +10,11 @@ import re
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
+
+import msgspec
 
 from leakscope._errors import LeakscopeError
 from leakscope._options import REPORT_SUFFIXES, RUN_SUFFIX, Options
@@ -132,65 +134,55 @@ def _one_or_many(value: object, single: tuple[type, ...]) -> list[object]:
     return [value]
 
 
-def _flag(name: str, value: object) -> bool:
-    if not isinstance(value, bool):
-        raise LeakscopeError(f"{name} must be true or false, not {value!r}")
-    return value
-
-
-def _count(name: str, value: object) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < 1:
-        raise LeakscopeError(f"{name} must be a whole number of at least 1, not {value!r}")
-    return int(value)
-
-
-def _share(name: str, value: object) -> float:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 < float(value) <= 1:
-        raise LeakscopeError(
-            f"{name} is a share of the run's time, above 0 and at most 1 (0.01 is 1%), "
-            f"not {value!r}"
-        )
-    return float(value)
-
-
-def _strings(name: str, value: object) -> tuple[str, ...]:
-    strings = []
-    for item in _one_or_many(value, (str,)):
-        if not isinstance(item, str):
-            raise LeakscopeError(f"{name} must be a string or a list of strings, not {value!r}")
-        if not item.strip():
-            raise LeakscopeError(f"{name} cannot hold an empty string")
-        strings.append(item)
-    return tuple(strings)
-
-
-def _function_names(name: str, value: object) -> tuple[str, ...]:
-    items = _one_or_many(value, (str,))
-    return _strings(name, [getattr(item, "__qualname__", item) for item in items])
-
-
-_CHECKS: dict[str, Callable[[str, object], object]] = {
-    "out": lambda _, value: output_paths(value),
-    "snapshot_every": lambda name, value: None if value is None else _count(name, value),
-    "quiet": _flag,
-    "ignore": _strings,
-    "guard": _flag,
-    "budget": _share,
-    "threshold": _count,
-    "packages": _strings,
-    "profile_lines": _function_names,
+_Count = Annotated[int, msgspec.Meta(ge=1)]
+_COUNT = "a whole number of at least 1"
+_FLAG = (bool, "true or false")
+_STRINGS = (
+    tuple[Annotated[str, msgspec.Meta(pattern=r"\S")], ...],
+    "a string or a list of strings, with no empty string",
+)
+_TYPES: dict[str, tuple[object, str]] = {
+    "snapshot_every": (_Count | None, _COUNT),
+    "quiet": _FLAG,
+    "ignore": _STRINGS,
+    "guard": _FLAG,
+    "budget": (
+        Annotated[float, msgspec.Meta(gt=0, le=1)],
+        "a share of the run's time, above 0 and at most 1 (0.01 is 1%)",
+    ),
+    "threshold": (_Count, _COUNT),
+    "packages": _STRINGS,
+    "profile_lines": _STRINGS,
 }
 
 
+def _converted(name: str, value: object) -> object:
+    if name == "out":
+        return output_paths(value)
+    plain = value
+    if _TYPES[name] is _STRINGS:
+        plain = items = _one_or_many(value, (str,))
+        if name == "profile_lines":  # a function stands for its name
+            plain = [getattr(item, "__qualname__", item) for item in items]
+    elif isinstance(value, numbers.Real) and not isinstance(value, bool):  # such as NumPy's
+        plain = int(value) if isinstance(value, numbers.Integral) else float(value)
+    kind, wanted = _TYPES[name]
+    try:
+        return msgspec.convert(plain, kind)
+    except msgspec.ValidationError:
+        raise LeakscopeError(f"{name} must be {wanted}, not {value!r}") from None
+
+
 def _checked(settings: Mapping[str, object]) -> dict[str, Any]:
+    known = ["out", *_TYPES]
     for name in settings:
-        if name not in _CHECKS:
-            [nearest] = difflib.get_close_matches(name, _CHECKS, n=1, cutoff=0)
+        if name not in known:
+            [nearest] = difflib.get_close_matches(name, known, n=1, cutoff=0)
             raise LeakscopeError(
                 f"unknown setting {name!r}; the nearest known one is {nearest!r}. "
-                f"The settings are {', '.join(_CHECKS)}."
+                f"The settings are {', '.join(known)}."
             )
-    return {name: _CHECKS[name](name, value) for name, value in settings.items()}
+    return {name: _converted(name, value) for name, value in settings.items()}
 
 
 def _project_defaults() -> dict[str, Any]:

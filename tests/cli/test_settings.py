@@ -35,6 +35,14 @@ def test_out_takes_none_a_path_or_a_list(tmp_path):
     assert _settings.resolve(out=several).out == (tmp_path / "a.json", tmp_path / "b.png")
 
 
+def test_numpy_numbers_and_any_collection_will_do():
+    import numpy as np
+
+    found = _settings.resolve(threshold=np.int64(9), budget=np.float32(0.5), ignore=np.array(["a"]))
+    assert (found.threshold, found.budget, found.ignore) == (9, 0.5, ("a",))
+    assert _settings.resolve(budget=1, snapshot_every=None, packages={"a"}).budget == 1
+
+
 def test_a_lone_string_is_one_pattern():
     assert _settings.resolve(ignore="replay").ignore == ("replay",)
 
