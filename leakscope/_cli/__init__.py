@@ -39,6 +39,8 @@ def _as_a_filter(arguments: argparse.Namespace) -> int:
     try:
         status = commands.BY_NAME[arguments.command](arguments)
         sys.stdout.flush()
+    except MemoryError:
+        raise LeakscopeError("there is not enough free memory to make this report") from None
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     except BrokenPipeError:  # `| head` has read enough; Python's own last flush must not complain

@@ -14,6 +14,7 @@ import msgspec
 from leakscope._errors import LeakscopeError
 from leakscope._model.records import FORMAT_VERSION, End, Header, Notice
 from leakscope._model.run import AnyRecord, Run
+from leakscope._runfile import limits
 from leakscope._units import MIB, size
 
 LONGEST_HEADER = MIB
@@ -36,12 +37,21 @@ def read_run(path: str | os.PathLike[str]) -> Run:
         with open(name, "rb") as file:
             run = Run(_parse_header(file, name))
             before = os.fstat(file.fileno())
+            if before.st_size > limits.LARGEST_FILE:
+                raise LeakscopeError(
+                    f"{name} is too large to open: it is {size(before.st_size)}, and the limit "
+                    f"is {size(limits.LARGEST_FILE)}"
+                )
             # Asked before the reading, or a run that ends during it would look killed.
             alive = _writer_is_alive(run.header, before.st_mtime)
             damage = _parse_records(run, file, name)
             after = os.fstat(file.fileno())
     except OSError as error:
         raise LeakscopeError(f"cannot read {name}: {error.strerror}") from None
+    except MemoryError:
+        run = Run(Header(FORMAT_VERSION))  # lets go of the records, to make room for the error
+        raise LeakscopeError(f"{name} is too large to open in the memory that is free") from None
+    limits.check(run, name)
     # A writer replaces its last row, so a read that overlaps a write may end in a mix of the two.
     written = (before.st_size, before.st_mtime_ns) != (after.st_size, after.st_mtime_ns)
     if damage and not (alive and written):
