@@ -2,7 +2,9 @@
 
 import argparse
 import json
+import lzma
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -39,7 +41,7 @@ def machine_paths(folder, python):
     return {f"{path}/": f"{paths[path]}/" for path in longest_first if len(path.parts) > 1}
 
 
-def build(name, sample, cuda_python, destination):
+def build(name, sample, cuda_python, destination, keep):
     simulated = sample.get("simulated", False)
     python = cuda_python if simulated else sys.executable
     words = [python if word == "python" else word for word in shlex.split(sample["command"])]
@@ -53,6 +55,9 @@ def build(name, sample, cuda_python, destination):
             for path, neutral in machine_paths(folder, python).items():
                 text = text.replace(path, neutral)
             run_file.write_text(text)
+            if keep:
+                rank = "".join(re.findall(r"-rank\d+", run_file.name))
+                (keep / f"{name}{rank}.leaks.xz").write_bytes(lzma.compress(text.encode()))
 
         formats = sample.get("formats", ["txt", "html"])
         outputs = [word for suffix in {"json", *formats} for word in ("-o", f"{name}.{suffix}")]
@@ -73,13 +78,14 @@ def main():
     parser.add_argument("names", nargs="*", help="default: all")
     parser.add_argument("--cuda-python", default=sys.executable, help="has torch for the simulator")
     parser.add_argument("--into", type=Path, default=ROOT / "reports" / "samples")
+    parser.add_argument("--keep", type=Path, help="a folder for the run files, compressed")
     args = parser.parse_args()
     if unknown := set(args.names) - table.keys():
         parser.error(f"no sample is named {', '.join(unknown)}; there are {', '.join(table)}")
 
     args.into.mkdir(parents=True, exist_ok=True)
     for name in args.names or table:
-        build(name, table[name], os.path.abspath(args.cuda_python), args.into)
+        build(name, table[name], os.path.abspath(args.cuda_python), args.into, args.keep)
 
 
 if __name__ == "__main__":

@@ -7,10 +7,12 @@ one new.
 """
 
 from collections.abc import Callable, Hashable
+from itertools import pairwise
 
 from leakscope._analysis.kinds import KINDS
+from leakscope._analysis.series.trend import FEWEST_RISES
 from leakscope._model.comparison import Change, Comparison, Side
-from leakscope._model.results import Diagnosis, Finding
+from leakscope._model.results import Diagnosis, Finding, Note
 
 # Rates of graph nodes and host objects are estimates, so two runs of the same code differ a little.
 _CLEAR_RATIO = 1.25
@@ -18,7 +20,7 @@ _CLEAR_BYTES = 1024
 _GRAPH_KINDS = [kind.name for kind in KINDS if kind.graphs]  # found by counting nodes, at any size
 
 
-def _container(finding: Finding) -> Hashable:
+def _container(finding: Finding | Note) -> Hashable:
     return finding.holder.partition("[*]")[0] if finding.holder else None
 
 
@@ -36,10 +38,35 @@ def _pace(before: Finding, after: Finding) -> str:
     return "faster" if after.bytes_per_step == high else "slower"
 
 
-def _could_show(finding: Finding, after: Diagnosis) -> bool:
-    if after.verdict == "inconclusive" or after.steps <= finding.first_step:
+def _long_enough(finding: Finding, before: Diagnosis, after: Diagnosis) -> bool:
+    """It must span what the first run needed: a few of the leak's rises, or else all of it."""
+    if after.steps < finding.first_step:
         return False
-    return finding.kind in _GRAPH_KINDS or finding.bytes_per_step >= (after.smallest_leak or 0)
+    seen = [held for step, held in finding.curve if step <= after.steps]
+    if sum(later > earlier for earlier, later in pairwise(seen)) >= FEWEST_RISES:
+        return True
+    return after.steps >= before.steps and after.cut_short <= before.cut_short
+
+
+def _doubt(finding: Finding, before: Diagnosis, after: Diagnosis) -> str:
+    """Why a leak's absence from the second run is no proof of a fix, if it is none."""
+    mine = _container(finding)
+    said = {note.kind for note in after.notes if note.holder and _container(note) == mine}
+    devices = {line.device for line in after.timelines}
+    too_slow = finding.kind not in _GRAPH_KINDS and finding.bytes_per_step < (
+        after.smallest_leak or 0
+    )
+    doubts = {
+        "died": after.failure is not None,
+        "was too short to show it": not _long_enough(finding, before, after),
+        "was told to ignore it": "ignored" in said,
+        "cannot tell whether it leaks": after.verdict == "inconclusive" or "undecided" in said,
+        "could not have shown so slow a leak": too_slow,
+        f"did not use {finding.device}": not finding.holder and finding.device not in devices,
+        "lacks the ranks that had it": bool(finding.ranks)
+        and not {*finding.ranks} & {*after.ranks},
+    }
+    return next((doubt for doubt, holds in doubts.items() if holds), "")
 
 
 def _changes(before: Diagnosis, after: Diagnosis) -> list[Change]:
@@ -53,10 +80,9 @@ def _changes(before: Diagnosis, after: Diagnosis) -> list[Change]:
                 new.remove(finding)
                 changes.append(Change("remaining", finding, match, finding, _pace(match, finding)))
     changes += [Change("new", finding, None, finding) for finding in new]
-    changes += [
-        Change("fixed" if _could_show(finding, after) else "unknown", finding, finding, None)
-        for finding in old
-    ]
+    for finding in old:
+        doubt = _doubt(finding, before, after)
+        changes.append(Change("unknown" if doubt else "fixed", finding, finding, None, doubt=doubt))
     order = ("new", "remaining", "unknown", "fixed")
     return sorted(
         changes,
@@ -71,7 +97,7 @@ def _outcome(changes: list[Change], after: Diagnosis) -> str:
     if "remaining" in statuses:
         better = "fixed" in statuses or any(change.pace == "slower" for change in changes)
         return "improved" if better else "unchanged"
-    if "unknown" in statuses or after.verdict == "inconclusive":
+    if "unknown" in statuses or after.verdict == "inconclusive" or after.failure:
         return "inconclusive"
     return "fixed" if changes else "clean"
 

@@ -21,8 +21,10 @@ from leakscope._model.failures import Event
 from leakscope._model.records import Cost, End, Mark
 from leakscope._model.results import Diagnosis, Finding, Note, Process
 from leakscope._model.run import Run
+from leakscope._units import plural
 
 _MOST_NOTES = 8  # of one kind
+_MOST_FINDINGS = 100  # each is weighed against all the others
 
 
 def diagnose(run: Run) -> Diagnosis:
@@ -31,7 +33,7 @@ def diagnose(run: Run) -> Diagnosis:
     entries = decide.enter(measure(history, counters, kinds.KINDS))
     leaks = [entry.gain for entry in entries if entry.column == decide.LEAKING]
     room = {device: counter.room for device, counter in counters.items()}
-    findings = with_forecasts(_findings(leaks), history, room)
+    findings = with_forecasts(_findings(leaks[:_MOST_FINDINGS]), history, room)
     growth = {device: _growth(counter, leaks) for device, counter in counters.items()}
     accounts = decide.accounts(entries, growth)
     unknown = [entry.gain for entry in entries if entry.column == decide.OPEN]
@@ -42,6 +44,8 @@ def diagnose(run: Run) -> Diagnosis:
         to_settle = to_settle or notes.to_settle(unknown[0])
     remarks = [*filter(None, map(notes.note_on, entries)), *cuda.notes]
     remarks += [*notes.blind_spots(history, set(counters)), *_withdrawn(run, findings)]
+    if (more := len(leaks) - _MOST_FINDINGS) > 0:
+        remarks.append(Note("more-leaks", f"Left out: {plural(more, 'smaller leak')}."))
     failure, events = examine(run, tuple(findings))
     marks = [Event(m.step, m.kind, m.text) for m in run.all(Mark) if m.kind in ("epoch", "phase")]
     verdict = "leak" if findings else "inconclusive" if to_settle else "clean"
@@ -63,6 +67,7 @@ def diagnose(run: Run) -> Diagnosis:
         },
         failure=failure,
         running=run.running,
+        cut_short=end is None or end.cut_short,
         smallest_leak=_smallest_leak(run, counters),
         to_settle=to_settle,
         watch_seconds=cost.seconds if cost else 0.0,

@@ -24,6 +24,7 @@ class Change:
     before: Finding | None
     after: Finding | None
     pace: str | None = None  # of a remaining bug: "faster", "slower" or "same"
+    doubt: str = ""  # of an unknown one, why: "was too short to show it"
 
     @property
     def regressed(self) -> bool:

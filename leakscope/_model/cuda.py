@@ -89,6 +89,7 @@ class Resident:
     dtype: str
     bytes: int
     names: tuple[str, ...] = ()  # the largest tensors: "encoder.0.weight.grad"
+    step: int = 0
 
 
 @dataclass(frozen=True)

@@ -111,6 +111,7 @@ class Diagnosis:
     unattributed_bytes: dict[str, int] = field(default_factory=dict)
     failure: Failure | None = None
     running: bool = False
+    cut_short: bool = False  # watching ended before the program did
     smallest_leak: int | None = None  # bytes a step that this run could have shown
     to_settle: str = ""  # why the verdict is inconclusive, and what would settle it
     watch_seconds: float = 0.0

@@ -10,7 +10,7 @@ from leakscope._model.comparison import Comparison
 from leakscope._model.failures import OutOfMemory
 from leakscope._model.results import Diagnosis, Finding, Timeline
 from leakscope._model.run import Run
-from leakscope._render import wording
+from leakscope._render import moments, wording
 from leakscope._render.escapes import printable
 from leakscope._units import KIB, size
 
@@ -55,7 +55,7 @@ class Projection(NamedTuple):
 
 
 class Spike(NamedTuple):
-    """The allocation that killed the run. It came mid-step, so no timeline has it."""
+    """The allocation that killed the run. The curve ends at what was held then."""
 
     step: int
     held: int
@@ -159,11 +159,6 @@ def _projection(line: Timeline, diagnosis: Diagnosis) -> Projection | None:
     return Projection(line.steps[-1] + first.steps_left, label)
 
 
-def _fatal_allocation(run: Run, diagnosis: Diagnosis) -> OutOfMemory | None:
-    died_of_it = diagnosis.failure and diagnosis.failure.kind == "cuda-oom"
-    return run.last(OutOfMemory) if died_of_it else None
-
-
 def _spike(fatal: OutOfMemory) -> Spike:
     held, asked = fatal.allocated_bytes, fatal.segment_bytes or 0
     return Spike(fatal.step + 1, held, held + asked, f"died holding {size(held)}, asking for more")
@@ -249,10 +244,12 @@ def _in_order(devices: list[str], first: list[str]) -> list[str]:
 
 def report_charts(run: Run, diagnosis: Diagnosis) -> list[Chart]:
     """One for each device, starting with the one that the headline is about."""
-    fatal = _fatal_allocation(run, diagnosis)
+    fatal = moments.fatal_allocation(run, diagnosis)
     troubled = [one.device for one in diagnosis.findings] + ([fatal.device] if fatal else [])
-    lines = {line.device: line for line in diagnosis.timelines if len(line.steps) > 1}
-    return [_chart(lines[one], diagnosis, fatal) for one in _in_order(list(lines), troubled)]
+    lines = {line.device: line for line in moments.timelines(run, diagnosis) if len(line.steps) > 1}
+    whose = moments.whose(run, diagnosis)
+    drawn = (_chart(lines[one], diagnosis, fatal) for one in _in_order(list(lines), troubled))
+    return [chart._replace(title=chart.title + whose) for chart in drawn]
 
 
 def _with_uncounted(line: Timeline, diagnosis: Diagnosis) -> Timeline:
@@ -276,6 +273,9 @@ def comparison_charts(comparison: Comparison) -> list[Chart]:
             if len(line.steps) > 1:
                 lines.setdefault(line.device, {})[role] = _with_uncounted(line, diagnosis)
     charts = []
+    deaths = [
+        (one.failure.step, "died", f"{role}: died") for role, one in sides.items() if one.failure
+    ]
     for device in _in_order(list(lines), [change.finding.device for change in comparison.changes]):
         curves, extremes = [], [0, KIB]
         for role, line in lines[device].items():
@@ -288,5 +288,6 @@ def comparison_charts(comparison: Comparison) -> list[Chart]:
         right = max(curve.steps[-1] for curve in curves)
         view = View(0, right, min(extremes) - margin, max(extremes) + margin)
         title = f"{printable(device)} memory gained since warm-up"
-        charts.append(Chart(printable(device), title, sides["after"].unit, curves, view))
+        unit = sides["after"].unit
+        charts.append(Chart(printable(device), title, unit, curves, view, events=deaths))
     return charts

@@ -20,6 +20,8 @@ _TONES = {
 
 def leak_rate(side: Side) -> str:
     diagnosis = side.diagnosis
+    if not diagnosis.findings and diagnosis.failure:
+        return "died"
     if not diagnosis.findings:
         return "no leak" if diagnosis.verdict == "clean" else "no verdict"
     total = sum(finding.bytes_per_step for finding in diagnosis.findings)
@@ -39,31 +41,48 @@ def _side_field(label: str, side: Side) -> Field:
     if diagnosis.running:
         text += ", still running"
     if diagnosis.failure:
-        text += f"; {wording.failure_block(diagnosis.failure, diagnosis.unit).headline}"
+        ending = f"it {wording.death(diagnosis.failure, diagnosis.unit)}"
+        text = f"{text}; {ending}" if diagnosis.findings else f": {ending}"
     return field(label, text, side.name)
 
 
-def outcome_block(comparison: Comparison) -> Block:
+def _headline(comparison: Comparison) -> str:
     before, after = leak_rate(comparison.before), leak_rate(comparison.after)
-    changes = comparison.changes
+    changes, second = comparison.changes, comparison.after.diagnosis
     worse = sum(change.regressed for change in changes)
     gone = "the leak is gone" if len(changes) == 1 else "the leaks are gone"
-    headline = {
+    doubt = next((change.doubt for change in changes if change.doubt), "")
+    if doubt.endswith(" it"):
+        doubt = doubt.removesuffix("it") + "the leak"
+    news = {
         "regressed": f"{plural(worse, 'leak')} new or faster: {before} before, {after} after",
         "unchanged": f"it still leaks: {before} before, {after} after",
         "improved": f"it leaks less: {before} before, {after} after",
-        "inconclusive": "the second run cannot tell whether it leaks",
-        "fixed": f"{gone}: {before} before, none after",
+        "inconclusive": f"the second run {doubt or 'cannot tell whether it leaks'}",
+        "fixed": f"{gone}: {before} before, none in {wording.span(second)} after",
         "clean": "no leak was found in either run",
     }[comparison.outcome]
+    if second.failure is None:
+        return news + " (the second run is still going)" * second.running
+    death = f"the second run {wording.death(second.failure, second.unit)}"
+    return death + (
+        ", so it proves nothing" if comparison.outcome == "inconclusive" else f"; {news}"
+    )
+
+
+def outcome_block(comparison: Comparison) -> Block:
     fields = [_side_field("Before", comparison.before), _side_field("After", comparison.after)]
-    second = comparison.after.diagnosis
-    if second.verdict == "clean":
-        fields.append(field("Reach", wording.sensitivity(second, "the second run")))
+    first, second = comparison.before.diagnosis, comparison.after.diagnosis
+    if second.failure:
+        fields.append(field("Cause", second.failure.cause))
     elif second.to_settle:
         fields.append(field("Next", second.to_settle))
-    tone = _TONES[comparison.outcome]
-    return Block(comparison.outcome.upper(), tone, headline, tuple(fields))
+    elif comparison.outcome == "inconclusive":
+        fields.append(field("Next", f"Watch it as before, for {wording.span(first)} or more."))
+    elif second.verdict == "clean":
+        fields.append(field("Range", wording.sensitivity(second, "the second run")))
+    tone = "bad" if second.failure else _TONES[comparison.outcome]
+    return Block(comparison.outcome.upper(), tone, _headline(comparison), tuple(fields))
 
 
 def change_block(change: Change, unit: str) -> Block:
@@ -75,9 +94,9 @@ def change_block(change: Change, unit: str) -> Block:
         if change.before.kind != change.after.kind:
             rate += f" as {change.before.kind}"
     elif change.status == "fixed":
-        rate = f"was {rate}, and no longer grows"
+        rate = f"was {rate}; the second run has no leak there"
     elif change.status == "unknown":
-        rate = f"was {rate}; the second run was too short or too noisy to show it"
+        rate = f"was {rate}; the second run {change.doubt}"
     fields = [field("Rate", rate), wording.holder_field(finding), wording.stored_field(finding)]
     if change.after:
         fields.append(wording.fix_field(finding))

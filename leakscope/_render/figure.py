@@ -171,13 +171,19 @@ def _draw(screen: Screen, faces: fonts.Faces) -> Figure:
         left, width = _MARGIN + 0.62, _PANEL - _MARGIN - 1.05
         base, tall = height - bottom + 0.95, bottom - top - 1.25
         area = (left / _WIDTH, base / height, width / _WIDTH, tall / height)
-        plot(sheet.figure.add_axes(area), screen.charts[0], faces)
+        axes = sheet.figure.add_axes(area)
+        plot(axes, screen.charts[0], faces)
+        # Long labels take their room from the chart, not from the margin.
+        labels = axes.yaxis.get_tightbbox()
+        short = max(0, _MARGIN - labels.x0 / sheet.figure.dpi) / _WIDTH if labels else 0
+        axes.set_position((area[0] + short, area[1], area[2] - short, area[3]))
     return sheet.figure
 
 
 def _picture(screen: Screen, kind: str) -> bytes:
     out = io.BytesIO()
-    with matplotlib.style.context(["default", _SETTINGS]), warnings.catch_warnings():
+    style = matplotlib.style.context(["default", _SETTINGS])
+    with style, warnings.catch_warnings(), fonts.quiet_substitutes():
         warnings.simplefilter("ignore")  # the user's filters may make an error of a missing glyph
         faces = fonts.faces_for(repr(screen._replace(charts=[])), embedded=kind == "png")
         matplotlib.rcParams["font.family"] = faces.prose

@@ -1,5 +1,8 @@
 """Finds installed fonts for the scripts that matplotlib's own DejaVu lacks."""
 
+import contextlib
+import logging
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from matplotlib import font_manager
@@ -26,6 +29,21 @@ def _lacking(family: str, characters: set[str]) -> set[str]:
     except (OSError, RuntimeError, ValueError):  # removed since matplotlib listed it, or a bitmap
         return characters
     return {one for one in characters if not font.get_char_index(ord(one))}
+
+
+@contextlib.contextmanager
+def quiet_substitutes() -> Iterator[None]:
+    """Where a font has no bold face, matplotlib takes the regular one, and logs that each time."""
+
+    def passes(record: logging.LogRecord) -> bool:
+        return not str(record.msg).startswith("findfont")
+
+    logger = logging.getLogger(font_manager.__name__)
+    logger.addFilter(passes)
+    try:
+        yield
+    finally:
+        logger.removeFilter(passes)
 
 
 def faces_for(text: str, embedded: bool) -> Faces:

@@ -2,10 +2,14 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from itertools import islice
+from operator import add
 from typing import NamedTuple
 
+from leakscope._model.base import Location
 from leakscope._model.records import Holding, Snapshot, Tensors
 from leakscope._model.run import Run
+from leakscope._render.moments import step_of
 from leakscope._render.wording import place
 
 GRAPH_NODES = "graph nodes"
@@ -26,10 +30,15 @@ class Group(NamedTuple):
     device: str
     dtype: str = ""
     shape: tuple[int, ...] | None = None
-    made_at: str = ""
 
 
-Amounts = dict[Group, tuple[int, int]]  # how many, and their bytes
+class Amount(NamedTuple):
+    many: int = 0
+    bytes: int = 0  # of the storages
+    used_bytes: int = 0  # the part of those that the tensors cover
+
+
+Amounts = dict[Group, Amount]
 
 
 def _holder(run: Run, path: int) -> str:
@@ -47,30 +56,44 @@ def _what(tensors: Tensors) -> str:
     return _FORMS.get(tensors.form, tensors.form) + (", shared memory" if tensors.shared else "")
 
 
-def amounts(run: Run, holding: Holding) -> Amounts:
-    """The tensors at one path and in the graph that they keep."""
-    found: Amounts = {}
+def _parts(run: Run, holding: Holding) -> Iterator[tuple[Group, Amount, Location | None]]:
     if not holding.tensors and holding.graph is None:
-        return found
+        return
     name, holder = run.spell(holding.path), _holder(run, holding.path)
     listed = [(name, tensors) for tensors in holding.tensors]
     if graph := holding.graph:
         listed += [(f"{name}.grad_fn", tensors) for tensors in graph.saved]
-        made = place(graph.made_at) if graph.made_at else ""
-        nodes = Group(f"{name}.grad_fn", holder, GRAPH_NODES, "cpu", made_at=made)
-        found[nodes] = (graph.nodes, graph.host_bytes)
+        nodes = Group(f"{name}.grad_fn", holder, GRAPH_NODES, "cpu")
+        yield nodes, Amount(graph.nodes, graph.host_bytes), graph.made_at
     for label, one in listed:
-        made = place(one.made_at) if one.made_at else ""
-        group = Group(label, holder, _what(one), one.device, one.dtype, one.shape, made)
-        count, size = found.get(group, (0, 0))
-        found[group] = (count + one.count, size + one.bytes)
+        group = Group(label, holder, _what(one), one.device, one.dtype, one.shape)
+        yield group, Amount(one.count, one.bytes, one.used_bytes), one.made_at
+
+
+def amounts(run: Run, holding: Holding) -> Amounts:
+    """The tensors at one path and in the graph that they keep."""
+    found: Amounts = {}
+    for group, amount, _ in _parts(run, holding):
+        found[group] = Amount(*map(add, found[group], amount)) if group in found else amount
     return found
+
+
+def makers(run: Run) -> dict[Group, str]:
+    """The line that made each group. It is learnt some steps in, and holds for those before too."""
+    distinct = {
+        (one.path, *((saved.saved_by, saved.shape) for saved in one.graph.saved)): one
+        for snapshot in run.all(Snapshot)
+        for one in snapshot.changed
+        if one.graph
+    }
+    parts = (part for holding in distinct.values() for part in _parts(run, holding))
+    return {group: place(at) for group, _, at in parts if at}
 
 
 def changes(run: Run, wanted: range | set[int]) -> Iterator[tuple[Snapshot, Amounts]]:
     """The snapshots numbered in `wanted`, each with the groups that differ from the one before.
 
-    A group that vanished has the amount (0, 0).
+    A group that vanished has an empty amount.
     """
     known: dict[int, Amounts] = {}
     touched: set[int] = set()
@@ -83,31 +106,37 @@ def changes(run: Run, wanted: range | set[int]) -> Iterator[tuple[Snapshot, Amou
         for path in sorted(touched):
             old = known.pop(path, {})
             new = known[path] = amounts(run, holdings[path]) if path in holdings else {}
-            vanished.update((group, (0, 0)) for group in old if group not in new)
+            vanished.update((group, Amount()) for group in old if group not in new)
             present.update(item for item in new.items() if old.get(item[0]) != item[1])
         touched.clear()
         yield snapshot, vanished | present
 
 
-def _total(holdings: dict[int, Holding]) -> int:
-    return sum(holding.total_bytes for holding in holdings.values())
-
-
-def largest_holders(run: Run, most: int) -> list[tuple[tuple[str, str], int]]:
-    """Holder and device, with their bytes at the last snapshot that had the loop's variables."""
-    last: dict[int, Holding] = {}
-    for snapshot, holdings in run.snapshots():
-        if snapshot.interlude is None or _total(holdings) >= _total(last):
-            last = dict(holdings)
+def largest_holders(run: Run, most: int) -> tuple[int, list[tuple[tuple[str, str], int]]]:
+    """The last step whose snapshot had the loop's variables; and holder, device and bytes there."""
+    sizes: dict[int, int] = {}
+    total = chosen_total = chosen = 0
+    for number, snapshot in enumerate(run.all(Snapshot)):
+        total -= sum(sizes.pop(path, 0) for path in snapshot.gone)
+        for holding in snapshot.changed:
+            total += holding.total_bytes - sizes.get(holding.path, 0)
+            sizes[holding.path] = holding.total_bytes
+        if snapshot.interlude is None or total >= chosen_total:
+            chosen, chosen_total = number, total
+    step = 0
     totals: Counter[tuple[str, str]] = Counter()
-    for holding in last.values():
-        for group, (_, size) in amounts(run, holding).items():
+    for snapshot, holdings in islice(run.snapshots(), chosen, chosen + 1):
+        step = step_of(snapshot)
+        for holding in holdings.values():
             is_variable = run.paths[holding.path].parent is None
-            totals[run.spell(holding.path) if is_variable else group.holder, group.device] += size
-    return (+totals).most_common(most)
+            for group, amount in amounts(run, holding).items():
+                name = run.spell(holding.path) if is_variable else group.holder
+                totals[name, group.device] += amount.bytes
+    return step, (+totals).most_common(most)
 
 
-def shape_text(group: Group) -> str:
+def looks(group: Group) -> str:
+    """As a finding spells it: "float32[1, 16]"."""
     if group.shape is None:
-        return "various" if group.dtype else ""
-    return f"[{', '.join(map(str, group.shape))}]"
+        return f"{group.dtype} of several shapes" if group.dtype else ""
+    return f"{group.dtype}{list(group.shape)}"

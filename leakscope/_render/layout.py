@@ -135,7 +135,8 @@ class Layout:
             [self._safe(column.show(cell)) for column, cell in zip(columns, row, strict=True)]
             for row in table.rows
         ]
-        widths = [max(_cells(row[at]) for row in grid) for at in range(len(columns))]
+        # One very long cell must not pad all the others.
+        widths = [min(max(map(_cells, texts)), WIDTH) for texts in zip(*grid, strict=True)]
         lines = self.wrap([(table.title, "title")], 0)
         indent = 2 + sum(widths[:-1]) + 2 * (len(columns) - 1)
         if self.strict and indent + min(widths[-1], 24) > self.width:

@@ -4,7 +4,7 @@ import re
 
 from leakscope._render.document import Block, Column, Document, Prose, Source, Table
 from leakscope._render.escapes import printable
-from leakscope._render.patches import diff_lines
+from leakscope._render.patches import APPLY, diff_lines
 
 # An underscore inside a word is no emphasis. `$` would open a formula on GitHub.
 _ACTIVE = re.compile(r"[\\`*\[\]<>|~$&#]|(?<![^\W_])_|_(?![^\W_])")
@@ -60,7 +60,7 @@ def _block(block: Block) -> list[str]:
     if block.patch:
         # Tabs stay, so that the pasted patch still applies.
         diff = ["\t".join(map(printable, one.text.split("\t"))) for one in diff_lines(block.patch)]
-        lines += ["", *_fenced(diff, "diff")]
+        lines += ["", *_fenced(diff, "diff"), "", f"{APPLY[0]} {_code(APPLY[1])}"]
     return lines
 
 

@@ -2,7 +2,7 @@
 
 from leakscope._model.results import Diagnosis
 from leakscope._model.run import Run
-from leakscope._render import tables, wording
+from leakscope._render import no_leak, tables, wording
 from leakscope._render.document import Block, Document
 
 _FULL_FINDINGS = 3
@@ -13,7 +13,7 @@ def _blocks(run: Run, diagnosis: Diagnosis) -> list[Block]:
     if diagnosis.failure:  # "CLEAN" would be a poor first word on a run that died
         blocks.append(wording.failure_block(diagnosis.failure, diagnosis.unit))
     if not diagnosis.findings:
-        blocks.append(wording.verdict_block(run, diagnosis))
+        blocks.append(no_leak.verdict_block(run, diagnosis))
     return blocks + wording.note_blocks(diagnosis)
 
 
@@ -24,6 +24,7 @@ def summary(run: Run, diagnosis: Diagnosis) -> Document:
         brief = (one for one in blocks[at].fields if one.label in ("Ranks", "Holder", "Stored"))
         blocks[at] = blocks[at]._replace(fields=tuple(brief))
     shown = tables.post_mortem(diagnosis) + tables.line_tables(diagnosis)
+    shown += tables.accounts(run, diagnosis) if diagnosis.findings else []
     return Document(blocks, shown, wording.footer(run, diagnosis))
 
 
@@ -31,9 +32,10 @@ def full(run: Run, diagnosis: Diagnosis) -> Document:
     shown = [
         *tables.post_mortem(diagnosis),
         *tables.line_tables(diagnosis),
-        *tables.accounts(diagnosis),
-        *tables.ladders(diagnosis),
-        *tables.resident_by_role(diagnosis),
-        *tables.workers(run),
+        *tables.accounts(run, diagnosis),
+        *tables.levels(run, diagnosis),
+        *tables.ladders(run, diagnosis),
+        *tables.resident_by_role(run, diagnosis),
+        *tables.workers(run, diagnosis),
     ]
     return Document(_blocks(run, diagnosis), shown, wording.footer(run, diagnosis))

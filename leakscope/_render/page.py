@@ -17,17 +17,15 @@ from markupsafe import Markup
 from leakscope._model.comparison import Comparison
 from leakscope._model.results import Diagnosis, Link
 from leakscope._model.run import Run
-from leakscope._render import page_data, tables, wording
-from leakscope._render.charts import Chart, thin
+from leakscope._render import moments, no_leak, page_data, tables, wording
 from leakscope._render.document import Block, Table
 from leakscope._render.escapes import printable
-from leakscope._render.patches import diff_lines
-from leakscope._render.screen import Screen, comparison_screen, report_screen, unmeasured
+from leakscope._render.patches import APPLY, diff_lines
+from leakscope._render.screen import Screen, comparison_screen, report_screen
 from leakscope._units import size
 
 _ASSETS = Path(__file__).with_name("assets")
 _SCRIPTS = ("base.js", "chart.js", "grids.js", "start.js")
-_STILL_POINTS = 150
 
 
 class Section(NamedTuple):
@@ -80,39 +78,6 @@ def _hops(chain: Sequence[Link]) -> list[list[_Box]]:
     return hops
 
 
-def _still(chart: Chart) -> list[tuple[str, str]]:
-    """A plain picture of the chart for readers without scripts: classes and polygon points."""
-    left, right, bottom, top = chart.view
-
-    def points(steps: Sequence[int], values: Sequence[int | None]) -> str:
-        pairs = [(value or 0, step) for value, step in zip(values, steps, strict=True)]
-        return " ".join(
-            f"{600 * (step - left) / (right - left):.0f},{280 * (top - y) / (top - bottom):.0f}"
-            for y, step in thin(pairs, _STILL_POINTS, max)
-        )
-
-    steps = chart.curves[0].steps
-    areas: list[tuple[str, Sequence[int]]] = [
-        (f"band c{band.colour}", band.top) for band in reversed(chart.bands)
-    ]
-    areas += [("floor", chart.floor)] if chart.bands else []
-    shapes = [
-        (name, f"0,280 {points(steps, values)} {points(steps[-1:], [int(bottom)])}")
-        for name, values in areas
-    ]
-    if chart.projection:
-        ends = [steps[-1], chart.projection.step], [chart.curves[0].values[-1], chart.limit]
-        shapes.append(("curve projection", points(*ends)))
-    return shapes + [
-        (f"curve {one.role}", points(one.steps, one.peak or one.values)) for one in chart.curves
-    ]
-
-
-def _scale(chart: Chart) -> str:
-    left, right, bottom, top = chart.view
-    return f"From {size(bottom)} to {size(top)}, over {chart.unit}s {left:,.0f} to {right:,.0f}."
-
-
 def _visible(value: object) -> object:
     return printable(value) if type(value) is str else value
 
@@ -132,9 +97,7 @@ def _template() -> jinja2.Template:
         lstrip_blocks=True,
         optimized=False,  # the template runs once, so folding its constants only costs time
     )
-    environment.globals.update(
-        cells=_cells, hops=_hops, still=_still, diff_lines=diff_lines, scale=_scale
-    )
+    environment.globals.update(cells=_cells, hops=_hops, diff_lines=diff_lines, apply=APPLY)
     return environment.from_string(_asset("page.html"))
 
 
@@ -151,40 +114,41 @@ def _page(screen: Screen, sections: list[Section], data: dict[str, Any]) -> str:
 
 
 def _sections(run: Run, diagnosis: Diagnosis, screen: Screen, snapshots: int) -> list[Section]:
-    unit, failure = diagnosis.unit, diagnosis.failure
-    gaps = unmeasured(run, diagnosis)
+    unit, failure, whose = diagnosis.unit, diagnosis.failure, moments.whose(run, diagnosis)
+    gaps = set(no_leak.unmeasured(run, diagnosis))
     notes = [
         block._replace(tag="NOT MEASURED") if note.text in gaps else block
         for note, block in zip(diagnosis.notes, wording.note_blocks(diagnosis), strict=True)
     ]
     death = [wording.failure_block(failure, unit)] if failure else []
-    resident = tables.resident_by_role(diagnosis) + tables.resident_by_module(diagnosis)
+    resident = tables.resident_by_role(run, diagnosis) + tables.resident_by_module(run, diagnosis)
     return [
-        Section("post-mortem", "Post-mortem", "", tables.post_mortem(diagnosis), death),
+        Section("post-mortem", "Why it died", "", tables.post_mortem(diagnosis), death),
         Section("notes", "Notes", blocks=notes),
         Section("lines", "Line by line", "", tables.line_tables(diagnosis)),
         Section(
             "growth",
             "Growth",
-            f"Memory at the end of each {unit}. Growth is counted from the end of warm-up.",
-            tables.accounts(diagnosis),
+            f"Memory at the end of each {unit}{whose}.",
+            tables.accounts(run, diagnosis) + tables.levels(run, diagnosis),
             scripted=bool(screen.charts),
         ),
         Section(
             "changes",
             "Changes",
-            "The tensors that appeared, vanished, grew or shrank between two snapshots.",
+            f"The tensors that appeared, vanished, grew or shrank between two snapshots{whose}.",
             scripted=snapshots > 1,
         ),
         Section(
             "tensors",
             "Live tensors",
-            "Each storage is counted once, at its real size, however many views share it.",
+            f"The tensors that were alive at one snapshot{whose}. Size is all the memory that a "
+            "row keeps, counted once however many views share it. Each is one tensor's own size.",
             scripted=snapshots > 0,
         ),
-        Section("device", "Device memory", "", tables.ladders(diagnosis) + resident),
-        Section("host", "Host", "", tables.host(run) + tables.workers(run)),
-        Section("environment", "Environment", "", tables.environment(run)),
+        Section("device", "Device memory", "", tables.ladders(run, diagnosis) + resident),
+        Section("host", "Host", "", tables.host(run, diagnosis) + tables.workers(run, diagnosis)),
+        Section("environment", "Environment", "", tables.environment(run, diagnosis)),
     ]
 
 

@@ -9,6 +9,7 @@ from leakscope._model.run import Run
 from leakscope._render import inventory
 from leakscope._render.charts import Chart
 from leakscope._render.escapes import printable
+from leakscope._render.moments import step_of
 from leakscope._render.screen import Screen
 
 _MOST_GROUPS = 2000
@@ -64,7 +65,7 @@ def _short(text: str) -> str:
 def _remark(snapshot: Snapshot) -> str:
     if snapshot.cut_short:
         return "cut short"
-    return "after it" if snapshot.interlude else "mid-step" * snapshot.off_beat
+    return "after it" if snapshot.interlude else "at the error" * snapshot.off_beat
 
 
 def tensors(run: Run) -> dict[str, Any]:
@@ -73,21 +74,22 @@ def tensors(run: Run) -> dict[str, Any]:
     history = list(inventory.changes(run, _chosen(recorded)))
     largest: dict[inventory.Group, int] = {}
     for _, changed in history:
-        for group, (_, size) in changed.items():
-            largest[group] = max(largest.get(group, 0), size)
+        for group, amount in changed.items():
+            largest[group] = max(largest.get(group, 0), amount.bytes)
     kept = sorted(largest, key=lambda group: -largest[group])[:_MOST_GROUPS]
     numbers = {group: number for number, group in enumerate(kept)}
     words: dict[str, int] = {}  # holders, dtypes and shapes repeat, so each is sent once
+    makers = inventory.makers(run)
     groups = [
         [
             words.setdefault(text, len(words))
-            for text in (*group[:5], inventory.shape_text(group), group.made_at)
+            for text in (*group[:4], inventory.looks(group), makers.get(group, ""))
         ]
         for group in kept
     ]
     snapshots = [
         {
-            "step": snapshot.step,
+            "step": step_of(snapshot),
             "remark": _remark(snapshot),
             "changed": [(numbers[one], *held) for one, held in changed.items() if one in numbers],
         }

@@ -67,8 +67,8 @@ def _marks(axes: Axes, chart: Chart, unit: int) -> None:
         steps = [first.steps[-1], chart.projection.step]
         axes.plot(steps, ends, color=red, lw=1.4, ls=(0, (4, 3)), label="at this rate")
     if spike := chart.spike:
-        now, held, wanted = _scaled([first.values[-1], spike.held, spike.wanted], unit)
-        axes.plot([first.steps[-1], spike.step], [now, held], color=red, lw=1.6)
+        held, wanted = _scaled([spike.held, spike.wanted], unit)
+        axes.plot(first.steps[-2:], _scaled(first.values[-2:], unit), color=red, lw=1.6)
         axes.plot([spike.step] * 2, [held, wanted], color=red, lw=1.6, ls=":", marker="o", ms=4)
         above = (spike.step, max(spike.wanted, chart.limit or 0) / unit)
         axes.annotate(spike.label, above, (0, 6), textcoords="offset points", ha="right", color=red)
@@ -103,7 +103,7 @@ def plot(axes: Axes, chart: Chart, faces: Faces) -> None:
     axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]))
     axes.xaxis.set_major_formatter(FuncFormatter(lambda step, _: f"{step:,.0f}"))
     axes.yaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
-    axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,g} {name}"))
+    axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,.10g} {name}"))
     axes.tick_params(colors=FAINT, length=0, pad=5, labelsize=8.5)
     axes.grid(axis="y", color=RULE, lw=0.6)
     axes.set_axisbelow(True)

@@ -4,16 +4,15 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from leakscope._model.comparison import Comparison
-from leakscope._model.records import Notice
 from leakscope._model.results import Diagnosis, Link
 from leakscope._model.run import Run
-from leakscope._render import charts, inventory, wording
+from leakscope._render import charts, inventory, moments, no_leak, wording
 from leakscope._render.document import Block, Field, Prose, field
 from leakscope._units import duration, plural, size
 
 _LEAD_FIELDS = ("Ranks", "Holder", "Stored", "Fix", "Caveat")
 _MOST_REMARKS = 2
-_MOST_HOLDERS = 5
+_MOST_HOLDERS = 3
 
 
 class Stat(NamedTuple):
@@ -51,9 +50,10 @@ def _brief(card: Card, labels: Sequence[str] = _LEAD_FIELDS) -> Card:
     return card._replace(block=card.block._replace(fields=fields))
 
 
-def _leak_stats(diagnosis: Diagnosis) -> list[Stat]:
+def _leak_stats(run: Run, diagnosis: Diagnosis) -> list[Stat]:
     top, unit = diagnosis.findings[0], diagnosis.unit
     alike = [finding for finding in diagnosis.findings if finding.device == top.device]
+    held = size(sum(one.bytes_held for one in alike))
     where = f"on {top.device}" + (f", {len(alike)} leaks together" if len(alike) > 1 else "")
     left = Stat("Time left", "unknown", top.limit)
     if diagnosis.failure and any(wording.ran_out(one, diagnosis) for one in diagnosis.findings):
@@ -64,21 +64,22 @@ def _leak_stats(diagnosis: Diagnosis) -> list[Stat]:
         left = Stat("Time left", wording.about(first.steps_left or 0, unit), detail)
     return [
         Stat("Rate", wording.rate(sum(one.bytes_per_step for one in alike), unit), where),
-        Stat(
-            "Held", size(sum(one.bytes_held for one in alike)), f"after {wording.span(diagnosis)}"
-        ),
+        Stat("Held", held, moments.at(diagnosis.steps, run, diagnosis)),
         left,
     ]
 
 
-def _quiet_stats(diagnosis: Diagnosis) -> list[Stat]:
+def _quiet_stats(run: Run, diagnosis: Diagnosis) -> list[Stat]:
     stats = [Stat("Watched", wording.span(diagnosis), f"in {duration(diagnosis.seconds)}")]
-    if diagnosis.verdict == "clean" and diagnosis.smallest_leak is not None:
+    if diagnosis.verdict == "clean" and diagnosis.smallest_leak and not diagnosis.failure:
         smallest = wording.rate(diagnosis.smallest_leak, diagnosis.unit)
         stats.append(Stat("Smallest visible leak", smallest, "in this run"))
-    if line := next((line for line in diagnosis.timelines if line.used), None):
-        peak = size(max(line.peak or line.used))
-        stats.append(Stat(f"Peak between {diagnosis.unit}s", peak, f"on {line.device}"))
+    fatal, lines = moments.fatal_allocation(run, diagnosis), moments.timelines(run, diagnosis)
+    for line in [line for line in lines if not fatal or line.device == fatal.device][:1]:
+        peak, step = moments.peak(line)
+        stats.append(
+            Stat("Peak", size(peak), f"on {line.device} {moments.at(step, run, diagnosis)}")
+        )
     return stats
 
 
@@ -88,17 +89,11 @@ def _cost_stat(diagnosis: Diagnosis) -> Stat:
     return Stat("Watching cost", duration(spent), share)
 
 
-def unmeasured(run: Run, diagnosis: Diagnosis) -> list[str]:
-    """The notes that tell of a gap in the measurements, as against growth or advice."""
-    kinds = {notice.kind for notice in run.all(Notice)} | {"no-counters", "cut-short"}
-    return [note.text for note in diagnosis.notes if note.kind in kinds]
-
-
 def _strip(run: Run, diagnosis: Diagnosis) -> list[tuple[str, str]]:
     strip = []
     if diagnosis.findings:
         strip.append(("Explained", wording.explained(diagnosis, diagnosis.findings[0].device)))
-    gaps = unmeasured(run, diagnosis) or ["nothing that leakscope knows of"]
+    gaps = no_leak.unmeasured(run, diagnosis) or ["nothing that leakscope knows of"]
     more = f" ({len(gaps) - 1} more under Notes)" if len(gaps) > 1 else ""
     return [*strip, ("Not measured", gaps[0] + more)]
 
@@ -106,9 +101,10 @@ def _strip(run: Run, diagnosis: Diagnosis) -> list[tuple[str, str]]:
 def _verdict_card(verdict: Block, run: Run, diagnosis: Diagnosis) -> Card:
     held = [note for note in diagnosis.notes if note.holder][:_MOST_REMARKS]
     fields = (*verdict.fields, *(field("Note", wording.note_text(note)) for note in held))
-    if largest := inventory.largest_holders(run, _MOST_HOLDERS):
+    step, largest = inventory.largest_holders(run, _MOST_HOLDERS)
+    if largest:
         lines = (Prose(f" {size(held)} on {device}", name) for (name, device), held in largest)
-        fields += (Field("Largest", tuple(lines)),)
+        fields += (Field("Largest", (Prose(f"{moments.at(step, run, diagnosis)}:"), *lines)),)
     title = "What this run shows" if diagnosis.verdict == "clean" else "What would settle it"
     return Card(verdict._replace(fields=fields), title, colour=verdict.tone)
 
@@ -133,16 +129,16 @@ def report_screen(run: Run, diagnosis: Diagnosis) -> Screen:
         room = ["Keeps"] * (len(cards) == 1) + ["Made"] * (cards[0].block.patch is None)
         verdict, aside, lead = cards[0].block, death, _brief(cards[0], (*_LEAD_FIELDS, *room))
     elif death:
-        verdict, aside = death, wording.verdict_block(run, diagnosis)
+        verdict, aside = death, no_leak.verdict_block(run, diagnosis)
         lead = Card(death, "Why it died", colour="bad")
     else:
-        verdict, aside = wording.verdict_block(run, diagnosis), None
+        verdict, aside = no_leak.verdict_block(run, diagnosis), None
         lead = _verdict_card(verdict, run, diagnosis)
     return Screen(
         wording.subject(run) + (" (still running)" if diagnosis.running else ""),
         verdict,
         aside,
-        [*(_leak_stats if cards else _quiet_stats)(diagnosis), _cost_stat(diagnosis)],
+        [*(_leak_stats if cards else _quiet_stats)(run, diagnosis), _cost_stat(diagnosis)],
         charts.report_charts(run, diagnosis),
         lead,
         cards,

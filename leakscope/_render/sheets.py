@@ -8,9 +8,10 @@ from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
 from leakscope._model.comparison import Comparison
+from leakscope._model.records import Snapshot
 from leakscope._model.results import Diagnosis
 from leakscope._model.run import Run
-from leakscope._render import inventory
+from leakscope._render import inventory, moments
 from leakscope._render.escapes import spreadsheet_cell
 from leakscope._render.wording import place
 
@@ -65,6 +66,12 @@ def _step_rows(run: Run, diagnosis: Diagnosis) -> Iterator[Row]:
                 peak = _at(row.high, main)
                 head = (row.step, device, used, growth, used if peak is None else peak, row.seconds)
                 yield (*head, first, row.step, *(_at(row.values, column) for column in others))
+    if (fatal := moments.fatal_allocation(run, diagnosis)) and fatal.step >= run.steps:
+        step, held = fatal.step + 1, fatal.allocated_bytes
+        growth = held - previous[fatal.device] if fatal.device in previous else None
+        read = {"allocated": held, "reserved": fatal.reserved_bytes}
+        head = (step, fatal.device, held, growth, held, diagnosis.seconds)
+        yield (*head, step, step, *map(read.get, _COUNTERS))
 
 
 def steps(run: Run, diagnosis: Diagnosis) -> Sheet:
@@ -98,19 +105,23 @@ def findings(run: Run, diagnosis: Diagnosis) -> Sheet:
 
 
 def _tensor_rows(run: Run) -> Iterator[Row]:
-    listed = set()
-    for snapshot, holdings in run.snapshots():
-        if snapshot.interlude and snapshot.step in listed:  # a sum by step would count it twice
-            continue
-        listed.add(snapshot.step)
-        for holding in holdings.values():
-            for group, amount in inventory.amounts(run, holding).items():
+    # One snapshot a step, or a sum by step would count twice. The step's own end comes first.
+    ranked = sorted(enumerate(run.all(Snapshot)), key=lambda pair: _preference(*pair))
+    chosen = set({moments.step_of(snapshot): number for number, snapshot in ranked}.values())
+    makers = inventory.makers(run)
+    for number, (snapshot, holdings) in enumerate(run.snapshots()):
+        for holding in holdings.values() if number in chosen else ():
+            for group, (many, size, _) in inventory.amounts(run, holding).items():
                 if group.what != inventory.GRAPH_NODES:
-                    yield (snapshot.step, *group[:-1], group.made_at or None, *amount)
+                    yield (moments.step_of(snapshot), *group, makers.get(group), many, size)
+
+
+def _preference(number: int, snapshot: Snapshot) -> tuple[bool, bool, int]:
+    return not snapshot.off_beat, not snapshot.interlude, -number if snapshot.interlude else number
 
 
 def tensors(run: Run, diagnosis: Diagnosis) -> Sheet:
-    described = dict.fromkeys(inventory.Group._fields, "object")
+    described = dict.fromkeys((*inventory.Group._fields, "made_at"), "object")
     columns = {"step": "int64", **described, "count": "int64", "bytes": "int64"}
     return Sheet(columns, _tensor_rows(run))
 

@@ -1,13 +1,14 @@
 """The small tables of evidence that every format shows."""
 
 from collections import Counter
+from dataclasses import astuple
 from datetime import datetime, timezone
 
 from leakscope._model.cuda import Device, Ladder
 from leakscope._model.records import HostState, Snapshot
 from leakscope._model.results import Diagnosis
 from leakscope._model.run import Run
-from leakscope._render import wording
+from leakscope._render import moments, wording
 from leakscope._render.document import Cell, Column, Table
 from leakscope._units import size
 from leakscope._version import __version__
@@ -15,42 +16,46 @@ from leakscope._version import __version__
 _MOST_RESIDENT_ROWS = 200
 
 
-def accounts(diagnosis: Diagnosis) -> list[Table]:
-    columns = (
-        Column("Device", "code"),
-        Column("Counter"),
-        Column("At the end", "bytes"),
-        Column("Peak", "bytes"),
-        Column("Growth", "change"),
-        Column("Unexplained", "change"),
-    )
+def accounts(run: Run, diagnosis: Diagnosis) -> list[Table]:
+    names = ("Gained", "Leaking", "Settled (stopped)", "Exempt (allowed)", "Open (undecided)")
+    columns = (Column("Device", "code"), *(Column(name, "bytes") for name in names))
+    rows: list[tuple[Cell, ...]] = [
+        (device, *astuple(account)) for device, account in diagnosis.accounts.items()
+    ]
+    title = f"Where the growth went, {moments.at(diagnosis.steps, run, diagnosis)}"
+    return [Table(title, columns, rows)] if rows and diagnosis.steps else []
+
+
+def levels(run: Run, diagnosis: Diagnosis) -> list[Table]:
+    at = Column(f"At {diagnosis.unit}", "count")
+    sizes = (Column("Last", "bytes"), at, Column("Peak", "bytes"), at)
     rows: list[tuple[Cell, ...]] = [
         (
             line.device,
-            line.counter,
+            wording.COUNTERS.get(line.counter, line.counter),
             line.used[-1],
-            max(line.peak or line.used),
-            diagnosis.growth_bytes.get(line.device),
-            diagnosis.unattributed_bytes.get(line.device),
+            line.steps[-1],
+            *moments.peak(line),
         )
-        for line in diagnosis.timelines
-        if line.used
+        for line in moments.timelines(run, diagnosis)
     ]
-    return [Table("Memory by device", columns, rows)] if rows else []
+    title = f"Memory by device{moments.whose(run, diagnosis)}"
+    return [Table(title, (Column("Device", "code"), Column("Counter"), *sizes), rows)] * bool(rows)
 
 
 def post_mortem(diagnosis: Diagnosis) -> list[Table]:
     if diagnosis.failure is None or not diagnosis.failure.figures:
         return []
     columns = (Column("What"), Column("Size", "bytes", bar=True))
-    return [Table("Memory when the run died", columns, list(diagnosis.failure.figures))]
+    title = f"Memory when the run died, at {diagnosis.unit} {diagnosis.failure.step:,}"
+    return [Table(title, columns, list(diagnosis.failure.figures))]
 
 
 def latest_ladders(diagnosis: Diagnosis) -> list[Ladder]:
     return list({ladder.device: ladder for ladder in diagnosis.ladders}.values())
 
 
-def ladders(diagnosis: Diagnosis) -> list[Table]:
+def ladders(run: Run, diagnosis: Diagnosis) -> list[Table]:
     columns = (
         Column("Level"),
         Column("Size", "bytes", bar=True),
@@ -59,7 +64,8 @@ def ladders(diagnosis: Diagnosis) -> list[Table]:
     )
     return [
         Table(
-            f"From tensors to nvidia-smi: {ladder.device} at {diagnosis.unit} {ladder.step:,}",
+            f"From tensors to nvidia-smi: {ladder.device} "
+            + moments.at(ladder.step, run, diagnosis),
             columns,
             [
                 (rung.name, _known(rung.bytes), rung.gap_bytes if rung.gap else None, rung.gap)
@@ -74,16 +80,20 @@ def _known(count: int | None) -> Cell:
     return "unknown" if count is None else count
 
 
-def resident_by_role(diagnosis: Diagnosis) -> list[Table]:
+def _resident_at(run: Run, diagnosis: Diagnosis) -> str:
+    return moments.at(max((part.step for part in diagnosis.resident), default=0), run, diagnosis)
+
+
+def resident_by_role(run: Run, diagnosis: Diagnosis) -> list[Table]:
     totals: Counter[tuple[str, str]] = Counter()
     for part in diagnosis.resident:
         totals[part.device, part.role] += part.bytes
     columns = (Column("Device", "code"), Column("Role"), Column("Size", "bytes", bar=True))
     rows: list[tuple[Cell, ...]] = [(*key, total) for key, total in totals.most_common()]
-    return [Table("What is resident", columns, rows)] if rows else []
+    return [Table(f"Tensors by role {_resident_at(run, diagnosis)}", columns, rows)] * bool(rows)
 
 
-def resident_by_module(diagnosis: Diagnosis) -> list[Table]:
+def resident_by_module(run: Run, diagnosis: Diagnosis) -> list[Table]:
     largest = sorted(diagnosis.resident, key=lambda part: -part.bytes)[:_MOST_RESIDENT_ROWS]
     columns = (
         Column("Module", "code"),
@@ -97,7 +107,7 @@ def resident_by_module(diagnosis: Diagnosis) -> list[Table]:
         (part.module, part.role, part.dtype, part.device, part.bytes, ", ".join(part.names))
         for part in largest
     ]
-    title = "By module and dtype"
+    title = f"Tensors by module and dtype {_resident_at(run, diagnosis)}"
     if len(largest) < len(diagnosis.resident):
         title += f": the largest {len(largest)} of {len(diagnosis.resident):,}"
     return [Table(title, columns, rows)] if rows else []
@@ -123,13 +133,14 @@ def line_tables(diagnosis: Diagnosis) -> list[Table]:
     ]
 
 
-def _host_states(run: Run) -> list[HostState]:
+def _between(snapshots: list[Snapshot], run: Run, diagnosis: Diagnosis) -> str:
+    first, last = (moments.step_of(snapshots[at]) if snapshots else 0 for at in (0, -1))
+    return f"{diagnosis.unit}s {first:,}-{last:,}{moments.whose(run, diagnosis)}"
+
+
+def host(run: Run, diagnosis: Diagnosis) -> list[Table]:
     blank = HostState()
-    return [snapshot.host for snapshot in run.all(Snapshot) if snapshot.host != blank]
-
-
-def host(run: Run) -> list[Table]:
-    states = _host_states(run)
+    states = [snapshot.host for snapshot in run.all(Snapshot) if snapshot.host != blank]
     rows: list[tuple[Cell, ...]] = []
 
     def add(label: str, values: list[int | None], limit: int | None, sized: bool = True) -> None:
@@ -146,12 +157,14 @@ def host(run: Run) -> list[Table]:
     add("shared memory free", [state.shm_free_bytes for state in states], last.shm_total_bytes)
     add("open files", [state.open_files for state in states], last.open_files_limit, sized=False)
     columns = (Column("What"), *(Column(name, "bytes") for name in ("First", "Last", "Out of")))
-    return [Table("Host and shared memory", columns, rows)] if rows else []
+    title = f"CPU and shared memory over {wording.span(diagnosis)}{moments.whose(run, diagnosis)}"
+    return [Table(title, columns, rows)] if rows else []
 
 
-def workers(run: Run) -> list[Table]:
+def workers(run: Run, diagnosis: Diagnosis) -> list[Table]:
     """The last set of workers that was seen, each against its own first reading."""
-    states = [state for state in _host_states(run) if state.workers]
+    snapshots = [snapshot for snapshot in run.all(Snapshot) if snapshot.host.workers]
+    states = [snapshot.host for snapshot in snapshots]
     if not states:
         return []
     first = {worker.pid: worker for state in reversed(states) for worker in state.workers}
@@ -164,10 +177,10 @@ def workers(run: Run) -> list[Table]:
         (str(one.pid), one.private_bytes, one.private_bytes - first[one.pid].private_bytes)
         for one in states[-1].workers
     ]
-    return [Table("DataLoader workers", columns, rows)]
+    return [Table(f"DataLoader workers over {_between(snapshots, run, diagnosis)}", columns, rows)]
 
 
-def environment(run: Run) -> list[Table]:
+def environment(run: Run, diagnosis: Diagnosis) -> list[Table]:
     header = run.header
     facts = {"command": header.command, "function": header.subject, "host": header.host}
     if 0 < header.started < 2**35:  # datetime refuses what a damaged header may hold
@@ -177,7 +190,7 @@ def environment(run: Run) -> list[Table]:
         facts["world size"] = str(header.world_size)
     facts |= {"leakscope": __version__} | header.environment
     facts |= {one.device: f"{one.name}, {size(one.total_bytes)}" for one in run.all(Device)}
-    facts["leak threshold"] = wording.rate(header.threshold, "call" if header.subject else "step")
+    facts["leak threshold"] = wording.rate(header.threshold, diagnosis.unit)
     facts["time budget"] = wording.percent(header.budget, 1)
     facts["ignored holders"] = ", ".join(header.ignore)
     rows: list[tuple[Cell, ...]] = [(name, value) for name, value in facts.items() if value]

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 
 from leakscope._model.base import Location
 from leakscope._model.failures import Failure
+from leakscope._model.records import ANY
 from leakscope._model.results import Diagnosis, Finding, Note
 from leakscope._model.run import Run
 from leakscope._render.document import Block, Field, Prose, Source, field
@@ -25,7 +26,7 @@ COUNTERS = {
 }
 _DEATHS = {
     "cuda-oom": "ran out of GPU memory",
-    "host-oom": "ran out of host memory",
+    "host-oom": "ran out of CPU memory",
     "device-assert": "hit a device-side assert",
     "shared-memory": "ran out of shared memory",
     "open-files": "ran out of file descriptors",
@@ -80,6 +81,12 @@ def ranks(numbers: Iterable[int]) -> str:
     return f"rank{'' if len(ordered) == 1 else 's'} {listed}"
 
 
+def memory(device: str) -> str:
+    if device == "cpu":
+        return "CPU memory"
+    return f"GPU memory ({device})" if device.startswith("cuda") else f"memory on {device}"
+
+
 def subject(run: Run) -> str:
     return run.header.subject or run.header.command or "this run"
 
@@ -120,13 +127,14 @@ def time_left(finding: Finding, diagnosis: Diagnosis) -> str:
 def finding_headline(finding: Finding, diagnosis: Diagnosis, function: str | None = None) -> str:
     alike = sum(one.device == finding.device for one in diagnosis.findings)
     among = f" in one of its {alike} leaks" if alike > 1 else ""
+    where = memory(finding.device)
     if diagnosis.unit == "call":
         call = f"each call of {function}" if function else "each call"
-        growth = f"{call} leaves {size(finding.bytes_per_step)} behind on {finding.device}"
+        growth = f"{call} leaves {size(finding.bytes_per_step)} behind in {where}"
     elif finding.stopped:
-        growth = f"{finding.device} still holds {size(finding.bytes_held)}"
+        growth = f"{where} still holds {size(finding.bytes_held)}"
     else:
-        growth = f"{finding.device} grows {rate(finding.bytes_per_step, diagnosis.unit)}"
+        growth = f"{where} grows {rate(finding.bytes_per_step, diagnosis.unit)}"
     return growth + among + (f": {finding.summary}" if finding.summary else "")
 
 
@@ -140,21 +148,20 @@ def _rate_field(finding: Finding, diagnosis: Diagnosis) -> Field:
     growth = diagnosis.growth_bytes.get(finding.device, 0)
     # A finding beyond the counter, or one that other memory shrank beside, has no share to give.
     if 0 < finding.bytes_held <= growth * 1.05:
-        text += f", {percent(min(finding.bytes_held, growth), growth)} of this device's growth"
+        text += f", {percent(min(finding.bytes_held, growth), growth)} of all growth there"
     if finding.host_bytes_held:
-        text += f"; also {size(finding.host_bytes_held)} on the host"
+        text += f"; also {size(finding.host_bytes_held)} of CPU memory"
     return field("Rate", text)
 
 
 def _limit_field(finding: Finding, diagnosis: Diagnosis) -> Field:
-    label = "Limit" if finding.kind == "shared-memory" else "OOM"
     if diagnosis.failure and ran_out(finding, diagnosis):
-        return field(label, f"reached at {diagnosis.unit} {diagnosis.failure.step:,}")
+        return field("Limit", f"the run {death(diagnosis.failure, diagnosis.unit)}")
     if finding.stopped:
-        return field(label, "not from this, while it stays level")
+        return field("Limit", "memory will not run out from this, while it stays level")
     left = time_left(finding, diagnosis)
-    text = f"in {left} at this rate" if left else "when is unknown"
-    return field(label, f"{text}; {finding.limit}" if finding.limit else text)
+    text = f"memory runs out in {left} at this rate" if left else "when memory runs out is unknown"
+    return field("Limit", f"{text}; {finding.limit}" if finding.limit else text)
 
 
 def holder_field(finding: Finding) -> Field:
@@ -163,6 +170,8 @@ def holder_field(finding: Finding) -> Field:
     others = [Prose(" (also)", name) for name in finding.other_holders[:_MOST_HOLDERS]]
     if (more := len(finding.other_holders) - _MOST_HOLDERS) > 0:
         others.append(Prose(f"and {more:,} more"))
+    if ANY in (finding.holder or ""):
+        first = first._replace(text=f"{detail}; {ANY} means each entry")
     return Field("Holder", (first, *others))
 
 
@@ -251,38 +260,20 @@ def finding_block(finding: Finding, run: Run, diagnosis: Diagnosis) -> Block:
     return Block("LEAK", "bad", headline, tuple(fields), finding.patch)
 
 
-def verdict_block(run: Run, diagnosis: Diagnosis) -> Block:
-    """The opening of a report that has no finding to open with."""
-    steps = span(diagnosis) + (" so far" if diagnosis.running else "")
-    fields = []
-    if diagnosis.verdict != "clean":
-        headline = f"no verdict after {steps}"
-        fields.append(field("Next", diagnosis.to_settle or f"Watch more {diagnosis.unit}s."))
-    elif diagnosis.unit == "call":
-        headline = f"no leak in {steps}: {subject(run)} leaves nothing behind that piles up"
-    else:
-        headline = f"no leak in {steps}"
-    if diagnosis.verdict == "clean":
-        fields.append(field("Reach", sensitivity(diagnosis)))
-    if diagnosis.growth_bytes and diagnosis.steps:
-        changes = (f"{signed(count)} on {name}" for name, count in diagnosis.growth_bytes.items())
-        fields.append(field("Change", f"{', '.join(changes)} since warm-up"))
-    return Block(diagnosis.verdict.upper(), TONES[diagnosis.verdict], headline, tuple(fields))
-
-
-def signed(count: int) -> str:
-    return f"{'+' if count > 0 else ''}{size(count)}"
-
-
 def sensitivity(diagnosis: Diagnosis, run_name: str = "this run") -> str:
     known = diagnosis.smallest_leak
     smallest = "unknown" if known is None else rate(known, diagnosis.unit)
     return f"the smallest leak that {run_name} could have shown is {smallest}"
 
 
+def death(failure: Failure, unit: str) -> str:
+    """As in "ran out of GPU memory at step 48"."""
+    how = _DEATHS.get(failure.kind, f"ended with an error ({failure.kind})")
+    return f"{how} at {unit} {failure.step:,}"
+
+
 def failure_block(failure: Failure, unit: str) -> Block:
-    death = _DEATHS.get(failure.kind, f"ended with an error ({failure.kind})")
-    headline = f"the run {death} at {unit} {failure.step:,}"
+    headline = f"the run {death(failure, unit)}"
     if failure.reason:
         headline += f": {_REASONS.get(failure.reason, failure.reason)}"
     fields = [field("Cause", failure.cause)]
@@ -352,7 +343,7 @@ def announcement(finding: Finding, diagnosis: Diagnosis) -> str:
     if inner := finding.stored_in_library:
         lines.append(f"  Inside  {inner.release}, {place(inner)}  {inner.source.strip()}")
     if left := time_left(finding, diagnosis):
-        lines.append(f"  {_limit_field(finding, diagnosis).label:<8}in {left} at this rate")
+        lines.append(f"  Limit   memory runs out in {left} at this rate")
     return "\n".join(printable(line.rstrip()) for line in lines)
 
 

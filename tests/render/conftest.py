@@ -1,6 +1,7 @@
 """Hand-built runs with their diagnoses, so that every layout is reached without torch."""
 
 import json
+import lzma
 import math
 from dataclasses import replace
 from pathlib import Path
@@ -13,8 +14,9 @@ from leakscope._model.base import Location
 from leakscope._model.comparison import Side
 from leakscope._model.cuda import Device, Ladder, LineTable, ProfiledLine, Resident, Rung
 from leakscope._model.failures import Event, Failure, OutOfMemory
-from leakscope._model.results import Diagnosis, Finding, Link, Note, Timeline
+from leakscope._model.results import Account, Diagnosis, Finding, Link, Note, Timeline
 from leakscope._model.run import Run
+from leakscope._ranks import load_runs
 from leakscope._report import Report
 from leakscope._report.comparison import ComparisonReport
 from leakscope._units import GIB, KIB, MIB
@@ -188,7 +190,9 @@ def leak(**changes):
 
 def clean():
     growth = {"cuda:0": 0, "cpu": 12 * KIB}
-    return diagnosed(*run_of(500, 0), "clean", smallest_leak=4 * KIB, growth_bytes=growth)
+    accounts = {"cuda:0": Account(0, 0, 0, 0, 0), "cpu": Account(12 * KIB, 0, 4 * KIB, 8 * KIB, 0)}
+    known = {"smallest_leak": 4 * KIB, "growth_bytes": growth, "accounts": accounts}
+    return diagnosed(*run_of(500, 0), "clean", **known)
 
 
 def oom():
@@ -275,6 +279,20 @@ SAMPLES = {
 def sample():
     """`sample("leak", patch=None)` is that report, with its finding changed."""
     return lambda name, **changes: (SAMPLES | {"million": million})[name](**changes)
+
+
+@pytest.fixture(scope="session")
+def recorded(tmp_path_factory):
+    """`recorded("dqn_replay")` is the report on a stored run of that example.
+
+    `scripts/build_samples.py --keep FOLDER` made them. The two with CUDA are from the simulator.
+    """
+    folder = tmp_path_factory.mktemp("recorded")
+    for packed in Path(__file__).with_name("runs").glob("*.xz"):
+        (folder / packed.stem).write_bytes(lzma.decompress(packed.read_bytes()))
+    return lambda name: load_runs(
+        sorted(folder.glob(f"{name}.leaks")) or [*folder.glob(f"{name}-*")]
+    )
 
 
 @pytest.fixture(params=SAMPLES)

@@ -1,8 +1,12 @@
 """The HTML report in a real headless Chromium, opened from a local file."""
 
+import os
 import re
 import shutil
+import subprocess
+from pathlib import Path
 
+import matplotlib
 import pytest
 
 from leakscope._render.escapes import printable
@@ -18,18 +22,33 @@ FLAGS = [
     "--disable-component-update",
     "--disable-sync",
 ]
+FONT_CONFIG = """<fontconfig><dir>{folder}</dir><cachedir>{folder}</cachedir>
+<alias binding="same"><family>Menlo</family>
+<prefer><family>DejaVu Sans Mono</family></prefer></alias>
+<alias binding="same"><family>Roboto</family>
+<prefer><family>DejaVu Sans</family></prefer></alias>
+<alias binding="same"><family>system-ui</family>
+<prefer><family>DejaVu Sans</family></prefer></alias>
+</fontconfig>"""
 DESKTOP = {"width": 1366, "height": 768}
 PHONE = {"width": 360, "height": 740}
 
 
 @pytest.fixture(scope="module")
-def browser():
+def browser(tmp_path_factory):
+    """It sees only matplotlib's DejaVu, which is wider than what most readers have."""
     names = ("chromium", "chromium-browser", "google-chrome")
     path = next(filter(None, map(shutil.which, names)), None)
     if path is None:
         pytest.skip(f"no browser on PATH: install one of {', '.join(names)}")
+    fonts = tmp_path_factory.mktemp("fonts")
+    for font in Path(matplotlib.get_data_path()).glob("fonts/ttf/DejaVuSans*.ttf"):
+        if "Display" not in font.name:
+            shutil.copy(font, fonts)
+    (fonts / "fonts.conf").write_text(FONT_CONFIG.format(folder=fonts))
+    environment = {**os.environ, "FONTCONFIG_FILE": str(fonts / "fonts.conf")}
     with playwright.sync_playwright() as driver:
-        yield driver.chromium.launch(executable_path=path, args=FLAGS)
+        yield driver.chromium.launch(executable_path=path, args=FLAGS, env=environment)
 
 
 @pytest.fixture
@@ -148,7 +167,7 @@ def test_the_chart_works_by_keyboard(sample, visit):
     page = visit(sample("leak"))
     whole = axis(page)
     page.get_by_role("button", name="Zoom out").focus()
-    for key in ("Tab", "End", "ArrowLeft"):
+    for key in ("Tab", "Tab", "End", "ArrowLeft"):
         page.keyboard.press(key)
     expect(page.locator(".tip > b")).to_have_text("step 499")
     page.keyboard.press("End")
@@ -184,8 +203,8 @@ def test_the_users_text_stays_text(sample, visit, awkward_text):
 
 def test_without_javascript(sample, visit):
     page = visit(sample("leak"), java_script_enabled=False)
-    expect(page.locator("h1")).to_contain_text("LEAK cuda:0 grows 16.1 MiB/step")
-    for part in ("#lead .name >> nth=0", "#lead .added", ".still .band", "#device table >> nth=0"):
+    expect(page.locator("h1")).to_contain_text("LEAK GPU memory (cuda:0) grows 16.1 MiB/step")
+    for part in ("#lead .name >> nth=0", "#lead .added", "#chart .empty", "#device table >> nth=0"):
         expect(page.locator(part)).to_be_visible()
     expect(page.locator("button:visible")).to_have_count(0)
 
@@ -246,3 +265,153 @@ def test_in_a_notebook_neither_side_styles_the_other(sample, visit):
     assert page.evaluate("navigator.clipboard.readText()") == report.findings[0].patch
     frame.get_by_role("link", name="Live tensors").click()
     expect(frame.locator("#tensors")).to_be_in_viewport()
+
+
+def cells(rows):
+    return [row.split("\t") for row in rows.all_inner_texts()]
+
+
+def test_a_line_that_is_learnt_late_changes_no_row(recorded, visit):
+    page = visit(recorded("dqn_replay"))
+    rows = page.locator("#changes tbody tr").filter(has_text="agent.memory.buffer")
+    for first, last in (("step 1", "step 64"), ("step 2", "step 3")):
+        page.get_by_label("From", exact=True).select_option(first)
+        page.get_by_label("To", exact=True).select_option(last)
+        page.get_by_label("Search changes").fill("agent.memory.buffer cuda:0")
+        assert {row[0] for row in cells(rows)} == {"grew"}
+    expect(page.locator("#changes [role=status]")).to_contain_text("In all +1.7 MiB on cuda:0")
+
+
+def test_a_findings_own_tensor_is_found_with_the_size_of_one(recorded, visit):
+    report = recorded("dqn_replay")
+    assert "float32[1, 16, 96, 96]" in report.findings[0].keeps
+    page = visit(report)
+    for spelling in ("float32[1, 16, 96, 96]", "[1,16,96,96]"):
+        page.get_by_label("Search live tensors").fill(spelling)
+        found = {tuple(row[3:5]) for row in cells(page.locator("#tensors tbody tr"))}
+        assert found == {("float32[1, 16, 96, 96]", f"{16 * 96 * 96 * 4 // 1024} KiB")}
+
+
+CUT_LABELS = """() => {
+    const frame = document.querySelector(".plot").getBoundingClientRect();
+    const labels = [...document.querySelectorAll(".plot text")];
+    const levels = labels.filter((one) => one.matches(".level")).map((one) => one.textContent);
+    const cut = labels.filter((one) => {
+        const { left, right } = one.getBoundingClientRect();
+        return left < frame.left - 0.5 || right > frame.right + 0.5;
+    });
+    const twice = levels.filter((text, at) => levels.indexOf(text) !== at);
+    return [...cut.map((one) => one.textContent), ...twice, ...(levels.length ? [] : ["no axis"])];
+}"""
+
+
+@pytest.mark.parametrize("name", ["bad_index", "out_of_memory", "dqn_replay"])
+def test_labels_are_whole_at_any_zoom_in_any_font(recorded, visit, name):
+    page = visit(recorded(name), PHONE)
+    for font in ("", "svg text { font: bold 17px Menlo !important }"):
+        page.add_style_tag(content=font or "i {}")
+        for key in "0++++":
+            page.locator(".plot").dispatch_event("keydown", {"key": key})
+            assert page.evaluate(CUT_LABELS) == []
+
+
+def test_the_fatal_step_has_one_number_and_one_size_everywhere(recorded, visit):
+    page = visit(recorded("out_of_memory"))
+    expect(page.locator(".stats")).to_contain_text("1.2 GiB on cuda:0 at step 48")
+    stem = page.locator(".plot .wanted").bounding_box()
+    x, y = stem["x"] + stem["width"] / 2, stem["y"] + stem["height"] / 2
+    page.mouse.move(x, y)
+    expect(page.locator(".tip")).to_contain_text(re.compile(r"step 48[a-z ]+1\.2\d+ GiB"))
+    page.mouse.move(x - 80, y)
+    page.mouse.down()
+    page.mouse.move(x + 20, y)
+    page.mouse.up()
+    assert min(axis(page)) > 35
+    stem, plot = (page.locator(one).bounding_box() for one in (".plot .wanted", ".plot"))
+    assert plot["y"] < stem["y"] and stem["x"] < plot["x"] + plot["width"]
+    assert stem["height"] > plot["height"] / 4
+    page.locator("#growth").get_by_role("button", name="Peak").click()
+    first = cells(page.locator("#growth .grid tbody tr"))[0]
+    assert (first[0], first[3][:3]) == ("48 (died)", "1.2")
+    expect(page.locator("#tensors option:checked")).to_have_text("step 48 (at the error)")
+
+
+def test_a_views_sizes_say_what_they_include(recorded, visit):
+    page = visit(recorded("out_of_memory"))
+    expect(page.locator("#lead")).to_contain_text(
+        "131 MiB in query (float32[16, 4200, 128] of 32.8 MiB, a view that keeps 98.4 MiB; "
+        "its graph saves 32.8 MiB more)"
+    )
+    page.get_by_label("Search live tensors").fill("query view")
+    [row] = cells(page.locator("#tensors tbody tr"))
+    assert (row[1], row[4]) == ("98.4 MiB", "32.8 MiB")
+    assert "a view of a larger storage" in row[7]
+
+
+def test_a_clean_page_says_what_it_covers_on_its_first_screen(recorded, visit):
+    page = visit(recorded("dqn_replay_fixed"))
+    for label in ("Watched", "Range", "Unseen", "Growth"):
+        expect(page.locator(f"#lead dt:text-is('{label}') + dd")).to_be_in_viewport(ratio=1)
+    expect(page.locator("#lead dd").last).to_contain_text(re.compile(r"^\s*at step \d+:"))
+
+
+def test_every_table_of_a_job_names_its_step_and_rank(recorded, visit):
+    page = visit(recorded("distributed_ddp"))
+    titles = page.locator(":is(#growth, #device, #host) caption").all_inner_texts()
+    assert len(titles) >= 4
+    for title in titles:
+        assert "rank 0" in title
+        assert "step" in title or title.startswith("Memory by device")  # its rows have theirs
+    for part in ("#chart h2", "#changes .intro", "#tensors .intro", ".stats"):
+        expect(page.locator(part)).to_contain_text("rank 0")
+
+
+def test_the_command_in_sight_applies_the_copied_patch(recorded, visit, tmp_path):
+    page = visit(recorded("dqn_replay"))
+    command = page.locator("#lead .patch .hint code")
+    expect(command).to_be_in_viewport(ratio=1)
+    page.locator("#lead").get_by_role("button", name="Copy patch").click()
+    expect(page.locator("#lead button")).to_have_text("Copied")
+    (tmp_path / "fix.patch").write_text(page.evaluate("navigator.clipboard.readText()"))
+    shutil.copytree(Path(__file__).parents[2] / "examples", tmp_path / "examples")
+    subprocess.run(command.inner_text(), shell=True, cwd=tmp_path, check=True)
+    assert "action.detach(), reward" in (tmp_path / "examples" / "dqn_replay.py").read_text()
+
+
+def test_a_phone_shows_the_whole_name_and_every_link(recorded, visit):
+    page = visit(recorded("dqn_replay"), PHONE)
+    expect(page.locator(".subject")).to_have_text("examples/dqn_replay.py")
+    assert page.locator(".subject").evaluate("one => one.scrollWidth <= one.clientWidth")
+    assert page.locator("nav a").count() > 5
+    for link in page.locator("nav a").all():
+        expect(link).to_be_in_viewport(ratio=1)
+
+
+def test_a_button_that_has_done_its_work_does_not_lose_the_focus(recorded, visit):
+    page = visit(recorded("dqn_replay"), PHONE)
+    page.get_by_role("button", name="Zoom in").click()
+    reset = page.get_by_role("button", name="Reset")
+    reset.press("Enter")
+    expect(reset).to_be_disabled()
+    expect(reset).to_be_focused()
+    page.locator("#growth").get_by_role("button", name="Show more").press("Enter")
+    expect(page.locator("#growth .grid .scroll")).to_be_focused()
+
+
+@pytest.mark.parametrize(
+    ("names", "viewport", "scheme"),
+    [
+        (["dqn_replay"], DESKTOP, "light"),
+        (["dqn_replay_fixed"], PHONE, "dark"),
+        (["out_of_memory"], PHONE, "light"),
+        (["distributed_ddp"], DESKTOP, "dark"),
+        (["dqn_replay", "out_of_memory"], PHONE, "dark"),
+    ],
+)
+def test_each_kind_of_page_passes_axe(recorded, compared, visit, names, viewport, scheme):
+    from axe_playwright_python.sync_playwright import Axe
+
+    reports = [*map(recorded, names)]
+    page = visit(compared(*reports) if reports[1:] else reports[0], viewport, color_scheme=scheme)
+    found = Axe().run(page)
+    assert found.violations_count == 0, found.generate_report()

@@ -2,10 +2,12 @@
 
 import csv
 import json
+import re
 from dataclasses import replace
 
 import pytest
 
+from leakscope._model.results import Note
 from leakscope._options import REPORT_SUFFIXES
 from leakscope._units import KIB, MIB
 
@@ -70,6 +72,50 @@ def test_a_run_that_could_not_have_shown_the_leak_does_not_clear_it(sample, comp
     noisy = sample("clean")
     noisy._diagnosis = replace(noisy._diagnosis, smallest_leak=64 * MIB)
     assert summary(compared(sample("leak", kind="host-objects"), noisy))[0] == "inconclusive"
+
+
+def test_a_second_run_that_died_says_so_first_and_is_not_green(sample, compared, tmp_path):
+    died = "the second run ran out of GPU memory at step"
+    for before, after, expected in (
+        ("leak", "spike", ("inconclusive", [("unknown", None)])),
+        ("clean", "spike", ("inconclusive", [])),
+        ("leak", "oom", ("unchanged", [("remaining", "same")])),
+    ):
+        comparison = compared(sample(before), sample(after))
+        assert summary(comparison) == expected
+        assert str(comparison).startswith(f"{expected[0].upper()}  {died}")
+        page = comparison.save(tmp_path / "c.html").read_text(encoding="utf-8")
+        assert not re.search(r'class="[^"]*good', page)
+
+
+def revised(report, **changes):
+    report._diagnosis = replace(report._diagnosis, **changes)
+    return report
+
+
+HOLDER = "trainer.buffer.items[*]"
+EACH_EPOCH = {"curve": tuple((step, step // 150 * MIB) for step in range(0, 501, 10))}
+AFTER_THE_LOOP = {"first_step": 500, "curve": ((0, 0), (499, 0), (500, MIB))}
+
+
+@pytest.mark.parametrize(
+    ("leak", "second", "headline"),
+    [
+        (EACH_EPOCH, {"steps": 140}, "the second run was too short to show the leak"),
+        (EACH_EPOCH, {"steps": 460}, "the leak is gone: 16.1 MiB/step before, none in 460 steps"),
+        (AFTER_THE_LOOP, {"cut_short": True}, "the second run was too short"),
+        (AFTER_THE_LOOP, {}, "the leak is gone"),
+        ({}, {"notes": (Note("ignored", "", HOLDER),)}, "the second run was told to ignore"),
+        ({"ranks": [2]}, {"ranks": (0, 1)}, "the second run lacks the ranks"),
+        ({"holder": None, "device": "cuda:1"}, {}, "the second run did not use cuda:1"),
+    ],
+)
+def test_a_fix_needs_a_second_run_that_would_have_shown_the_leak(
+    sample, compared, leak, second, headline
+):
+    comparison = compared(sample("leak", **leak), revised(sample("clean"), **second))
+    tag = "FIXED" if "gone" in headline else "INCONCLUSIVE"
+    assert str(comparison).startswith(f"{tag}  {headline}")
 
 
 def test_every_format(sample, compared, awkward_text, tmp_path):

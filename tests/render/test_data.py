@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 
 import pytest
 
@@ -102,3 +103,22 @@ def test_an_empty_run_has_the_same_columns(sample, table):
 def test_an_unknown_table_is_named(sample):
     with pytest.raises(LeakscopeError, match="no table 'rows': use steps, findings, tensors"):
         sample("leak").to_pandas("rows")
+
+
+def test_the_step_that_ran_out_of_memory_has_its_own_number_in_every_format(recorded):
+    report = recorded("out_of_memory")
+    found, last = report.to_dict(), report.to_pandas().iloc[-1]
+    named = (found["failure"], *found["ladders"], *found["resident"])
+    assert {part["step"] for part in named} == {last.step} == {48}
+    assert last.peak_bytes == pytest.approx(1.2 * 1024 * MIB, rel=0.05)
+    by_step = report.to_pandas("tensors").groupby("step").bytes.sum()
+    assert by_step[48] == pytest.approx(last.peak_bytes, rel=0.05)
+    assert by_step.drop(48).max() < 40 * MIB
+    assert re.search(r"cuda:0 .* 1.2 GiB +48 +1.2 GiB +48\n", str(report))
+
+
+def test_a_group_has_one_making_line_in_all_snapshots(recorded):
+    frame = recorded("dqn_replay").to_pandas("tensors")
+    saved = frame[(frame.holder == "agent.memory.buffer") & (frame["shape"] == (1, 16, 96, 96))]
+    assert saved.step.min() == 1
+    assert saved.made_at.notna().all()

@@ -2,14 +2,29 @@
 
 import logging
 import pickle
+import re
 import subprocess
 import sys
 from xml.etree import ElementTree
 
+import matplotlib
 import pytest
+from matplotlib import font_manager
 from PIL import Image
 
 from leakscope._render.escapes import printable
+
+
+@pytest.fixture(autouse=True)
+def only_matplotlibs_own_fonts(monkeypatch):
+    """STIX stands for a machine's fallback font that has no bold face."""
+    own = [
+        font
+        for font in font_manager.fontManager.ttflist
+        if font.fname.startswith(matplotlib.get_data_path())
+        and ("DejaVu" in font.name or font.weight == 400)
+    ]
+    monkeypatch.setattr(font_manager.fontManager, "ttflist", own)
 
 
 def svg_text(path):
@@ -26,10 +41,28 @@ def test_every_run_draws_inside_its_margins(any_report, tmp_path, caplog):
     assert not [record for record in caplog.records if "findfont" in record.message]
 
 
+def test_a_fallback_font_with_no_bold_face_is_used_in_silence(sample, tmp_path, caplog):
+    from leakscope._render.fonts import faces_for
+
+    letter = "\N{MATHEMATICAL SCRIPT CAPITAL A}"
+    assert "STIXGeneral" in faces_for(letter, embedded=True).prose
+    with caplog.at_level(logging.WARNING):
+        sample("leak", holder=letter).save(tmp_path / "r.png")
+    assert caplog.records == []
+
+
+def test_the_longest_axis_labels_are_whole_and_differ(sample, tmp_path):
+    tiny = sample("leak", device="cpu", bytes_held=300, steps_left=None)
+    image = Image.open(tiny.save(tmp_path / "r.png")).convert("L")
+    assert image.point(lambda grey: grey < 250).getbbox()[0] >= 50
+    labels = re.findall(r">(42[45]\.\d+ MiB)<", tiny.save(tmp_path / "r.svg").read_text())
+    assert len(set(labels)) == len(labels) > 0
+
+
 def test_the_figure_stands_alone(sample, tmp_path):
     text = svg_text(sample("leak").save(tmp_path / "r.svg"))
     for wanted in (
-        "LEAK cuda:0 grows 16.1 MiB/step",
+        "LEAK GPU memory (cuda:0) grows 16.1 MiB/step",
         "trainer.buffer.items[*][1]",
         "replay.py:18",
         "q_values.detach()",

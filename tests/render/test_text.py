@@ -4,12 +4,14 @@ import html
 import io
 import re
 import subprocess
+from dataclasses import replace
 
 import pytest
 from markdown_it import MarkdownIt
 from rich.cells import cell_len
 
-from leakscope._model.base import Location
+from leakscope._model.base import LibraryLocation, Location
+from leakscope._model.results import Account
 from leakscope._render import terminal, wording
 from leakscope._render.escapes import printable
 
@@ -36,14 +38,16 @@ def markdown_html(report, folder):
 
 def test_a_leak_opens_with_the_verdict_and_points_at_the_value(sample):
     lines = str(sample("leak")).splitlines()
-    assert lines[:4] == [
-        "LEAK  cuda:0 grows 16.1 MiB/step: a list keeps one autograd graph from every step",
-        "  Rate    16.1 MiB/step over steps 1-500; 7.9 GiB so far, 99% of this device's growth",
-        "  OOM     in about 950 steps (4 min) at this rate; 15.0 GiB still free",
+    assert lines[:5] == [
+        "LEAK  GPU memory (cuda:0) grows 16.1 MiB/step: "
+        "a list keeps one autograd graph from every step",
+        "  Rate    16.1 MiB/step over steps 1-500; 7.9 GiB so far, 99% of all growth there",
+        "  Limit   memory runs out in about 950 steps (4 min) at this rate; 15.0 GiB still free",
         "  Holder  trainer.buffer.items[*][1] "
-        "(list of 500, +1 per step; trainer is a local of main)",
+        "(list of 500, +1 per step; trainer is a local of main); [*]",
+        "          means each entry",
     ]
-    assert lines[6:10] == [
+    assert lines[7:11] == [
         "  Stored  replay.py:18 in ReplayBuffer.push, called from train.py:57",
         "              self.items.append((obs, q_values))",
         "                                      ^^^^^^^^ still attached to its graph",
@@ -68,10 +72,30 @@ def test_a_line_that_was_not_seen_is_only_likely(sample):
     assert "its source is not available" in str(sourceless)
 
 
-def test_a_clean_report_says_how_small_a_leak_it_could_have_seen(sample):
-    text = str(sample("clean"))
-    assert text.startswith("CLEAN  no leak in 500 steps")
-    assert "could have shown is 4.0 KiB/step" in text
+def test_a_clean_report_opens_with_what_it_covers_and_what_not(sample):
+    report = sample("clean")
+    assert str(report).splitlines()[:6] == [
+        "CLEAN  no leak in 500 steps",
+        "  Watched GPU memory (cuda:0), CPU memory of train.py, for 500 steps in 2 min",
+        "  Range   the smallest leak that this run could have shown is 4.0 KiB/step",
+        "  Unseen  a slower leak, or one that starts after step 500 or in code that did not run",
+        "  Growth  cuda:0 gained nothing",
+        "          cpu gained 12.0 KiB: 4.0 KiB stopped or was freed, 8.0 KiB is allowed",
+    ]
+    report._diagnosis = replace(report._diagnosis, cut_short=True)
+    assert "did not reach the program's end" in words(str(report))
+
+
+def test_the_accounts_and_the_line_inside_a_library_are_in_every_format(sample, tmp_path):
+    inner = LibraryLocation("lib/meter.py", 9, "add", "self.seen.append(x)", "meters", "1.2")
+    report, summary = sample("leak", stored_in_library=inner), io.StringIO()
+    report._diagnosis = replace(report._diagnosis, accounts={"cuda:0": Account(15, 8, 4, 2, 1)})
+    terminal.print_report(report._run, report._diagnosis, summary)
+    page = report.save(tmp_path / "r.html").read_text(encoding="utf-8")
+    for text in (summary.getvalue(), str(report), page, markdown_html(report, tmp_path)):
+        text = words(re.sub(r"</?[a-z][^>]*>", " ", text))
+        assert "Exempt (allowed) Open (undecided) cuda:0 15 B 8 B 4 B 2 B 1 B" in text
+        assert "lib/meter.py:9 in add, inside meters 1.2" in text
 
 
 def test_a_short_run_says_what_would_settle_it(sample):
@@ -82,19 +106,20 @@ def test_a_short_run_says_what_would_settle_it(sample):
 
 def test_under_the_decorator_it_says_what_each_call_leaves_behind(sample):
     text = words(str(sample("calls")))
-    assert "each call of Agent.act leaves 16.1 MiB behind on cuda:0" in text
+    assert "each call of Agent.act leaves 16.1 MiB behind in GPU memory (cuda:0)" in text
     assert "about 950 calls" in text
 
 
 def test_a_run_that_ran_out_gets_a_post_mortem_and_no_forecast(sample):
     text = str(sample("oom"))
-    assert "OOM     reached at step 1,451" in text
+    assert "Limit   the run ran out of GPU memory at step 1,451" in text
     assert "DIED  the run ran out of GPU memory at step 1,451: a leak was the cause" in text
     assert re.search(r"held by the leak +22.0 GiB", text)
 
 
 def test_a_run_that_died_without_a_leak_opens_with_its_death(sample):
     assert re.findall(r"(?m)^[A-Z]{4,}", str(sample("spike"))) == ["DIED", "CLEAN"]
+    assert "no leak in the 500 steps before it died" in str(sample("spike"))
 
 
 def test_ranks_are_named(sample):
@@ -118,7 +143,7 @@ def test_the_announcement_is_short_and_gives_the_time_left(sample):
     assert wording.announcement(report.findings[0], report._diagnosis).splitlines()[1:] == [
         "  Holder  trainer.buffer.items[*][1]",
         "  Stored  likely replay.py:18  self.items.append((obs, q_values))",
-        "  OOM     in about 950 steps (4 min) at this rate",
+        "  Limit   memory runs out in about 950 steps (4 min) at this rate",
     ]
     report = sample("awkward")
     assert "\x1b" not in wording.announcement(report.findings[0], report._diagnosis)

@@ -65,4 +65,4 @@ def ladder(levels: Levels, device: Device | None) -> Ladder:
             rungs.append(Rung(name, size, "; ".join(gaps), size - below))
         if size is not None:
             below, gaps = size, []
-    return Ladder(levels.device, levels.step, tuple(rungs))
+    return Ladder(levels.device, levels.step + levels.off_beat, tuple(rungs))

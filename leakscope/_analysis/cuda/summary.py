@@ -18,6 +18,7 @@ from leakscope._model.cuda import (
     ProfiledLine,
     Resident,
 )
+from leakscope._model.records import Snapshot
 from leakscope._model.results import Note
 from leakscope._model.run import Run
 from leakscope._units import MIB, plural, size
@@ -39,12 +40,14 @@ class CudaSummary:
 def summarise(run: Run) -> CudaSummary:
     devices = {record.device: record for record in run.all(Device)}
     inventory = run.last(Inventory) or Inventory(0)
+    walks = [each for each in run.all(Snapshot) if each.step == inventory.step]
+    step = inventory.step + any(each.off_beat for each in walks)  # the one that was under way
     return CudaSummary(
         notes=tuple(_notes(run, devices)),
         ladders=_ladders(run, devices),
         resident=tuple(
-            Resident(group.device, group.role, group.module, group.dtype, group.bytes, group.names)
-            for group in inventory.groups
+            Resident(g.device, g.role, g.module, g.dtype, g.bytes, g.names, step)
+            for g in inventory.groups
         ),
         line_tables=_line_tables(run),
     )

@@ -44,8 +44,7 @@ def largest(run: Run, device: str, step: int, since: int | None = None) -> list[
         earlier = _parts(before[path], device) if path in before else ()
         gain = sum(part.bytes for part in parts) - sum(part.bytes for part in earlier)
         if parts and gain > 0:
-            main = max(parts, key=lambda part: part.bytes)
-            sizes[f"`{run.spell(path)}` ({_describe(main)})"] = gain
+            sizes[f"{run.spell(path)} ({_describe(parts)})"] = gain
     floor = _SMALLEST_SHARE * sizes.total()
     return [(label, count) for label, count in sizes.most_common(_MOST_NAMED) if count >= floor]
 
@@ -59,8 +58,24 @@ def _parts(holding: Holding, device: str) -> Iterator[Tensors]:
     return (part for part in (*holding.tensors, *saved) if part.device == device)
 
 
-def _describe(part: Tensors) -> str:
-    text = part.dtype + ("" if part.shape is None else str(list(part.shape)))
-    if part.count > 1:
-        text = f"{part.count:,} of {text}"
-    return f"its graph saves {text}" if part.saved_by else text
+def _describe(parts: list[Tensors]) -> str:
+    """Where the bytes are not simply those of the shape, it says what else they include."""
+    own, saved = ([part for part in parts if bool(part.saved_by) == side] for side in (False, True))
+    words = []
+    if own:
+        kept, used = sum(part.bytes for part in own), sum(part.used_bytes for part in own)
+        words.append(_looks(own))
+        if 0 < used < kept:
+            words[0] += f" of {size(used)}, a view that keeps {size(kept)}"
+    if saved and not own:
+        words.append(f"its graph saves {_looks(saved)}")
+    elif saved_bytes := sum(part.bytes for part in saved):
+        words.append(f"its graph saves {size(saved_bytes)} more")
+    return "; ".join(words)
+
+
+def _looks(parts: list[Tensors]) -> str:
+    main = max(parts, key=lambda part: part.bytes)
+    text = main.dtype + ("" if main.shape is None else str(list(main.shape)))
+    text = f"{main.count:,} of {text}" if main.count > 1 else text
+    return text + " and others" * (len(parts) > 1)

@@ -1,7 +1,7 @@
 // Memory by step: drawn as SVG at its real size, with values and zoom by pointer and by keyboard.
 const HATCHES = ["M0 4h8M4 0v8", "", "M0 8L8 0", "M3 4h2", "M0 0L8 8", "M0 8L8 0M0 0L8 8"];
 const PAPER = [670, 290];
-const MARGIN = { left: 62, right: 14, top: 10, bottom: 24 };
+const MARGIN = { right: 14, top: 10, bottom: 24 };
 
 function ticks(low, high, most, unit = 1, finest = 0) {
   const rough = (high - low) / unit / most;
@@ -75,7 +75,7 @@ class Chart {
 
   look(view) {
     this.view = view;
-    this.reset.disabled = view === this.chart.view;
+    this.reset.setAttribute("aria-disabled", view === this.chart.view); // `disabled` would drop the focus
     this.hint.textContent = (view.bottom > 0 ? "The axis does not start at 0. " : "") +
       "Drag to zoom. Keys: arrows read values, + and \u2212 zoom, 0 resets.";
     this.drawLegend();
@@ -94,14 +94,17 @@ class Chart {
     const width = clamp(right - left, Math.min(4, last - first), last - first);
     left = clamp(left, first, last - width);
     right = left + width;
+    const spike = right >= last && this.chart.spike;
     const within = (steps, values) => values.slice(Math.max(seek(steps, left + 1e-9) - 1, 0), seek(steps, right) + 1);
     const values = [
       ...this.curves.filter((curve) => curve.role !== "reserved" && curve.steps.at(-1) >= left)
         .flatMap((curve) => [curve.values, curve.low, curve.peak].flatMap((one) => within(curve.steps, one))),
       ...this.chart.bands.flatMap((band) => within(this.chart.steps, band.top)),
+      ...(spike ? [spike.wanted] : []),
     ];
     const [low, high] = [Math.min(...values), Math.max(...values)];
     const margin = Math.max((high - low) * 0.12, 512);
+    if (spike) right += 0.03 * width;
     this.look({ left, right, bottom: low < 0 ? low - margin : Math.max(low - margin, 0), top: high + margin });
   }
 
@@ -116,7 +119,7 @@ class Chart {
   }
 
   x(step) {
-    return MARGIN.left + this.width * (step - this.view.left) / (this.view.right - this.view.left);
+    return this.start + this.width * (step - this.view.left) / (this.view.right - this.view.left);
   }
 
   y(bytes) {
@@ -124,7 +127,7 @@ class Chart {
   }
 
   stepAt(event) {
-    const share = clamp((event.clientX - this.plot.getBoundingClientRect().left - MARGIN.left) / this.width, 0, 1);
+    const share = clamp((event.clientX - this.plot.getBoundingClientRect().left - this.start) / this.width, 0, 1);
     return this.view.left + share * (this.view.right - this.view.left);
   }
 
@@ -146,9 +149,12 @@ class Chart {
   }
 
   draw(width = this.plot.clientWidth || 600, height = this.plot.clientHeight || 300) {
-    this.width = Math.max(width - MARGIN.left - MARGIN.right, 1);
     this.height = Math.max(height - MARGIN.top - MARGIN.bottom, 1);
-    const area = { x: MARGIN.left, y: MARGIN.top, width: this.width, height: this.height };
+    const levels = this.levels();
+    const widest = Math.max(...levels.map(([, text]) => this.measure(text)));
+    this.start = 9 + Math.max(widest, this.measure(this.chart.unit) + this.measure(count(Math.round(this.view.left))) / 2);
+    this.width = Math.max(width - this.start - MARGIN.right, 1);
+    const area = { x: this.start, y: MARGIN.top, width: this.width, height: this.height };
     const hatches = HATCHES.map((d, colour) => svg("pattern",
       { id: `hatch${colour}`, width: 8, height: 8, patternUnits: "userSpaceOnUse" }, svg("path", { class: "hatch", d })));
     this.brush = svg("rect", { ...area, class: "brush", width: 0 });
@@ -156,25 +162,40 @@ class Chart {
     this.picture.setAttribute("viewBox", `0 0 ${width} ${height}`);
     this.picture.replaceChildren(
       svg("defs", {}, svg("clipPath", { id: "area" }, svg("rect", area)), hatches),
-      svg("g", {}, this.axes()),
+      svg("g", {}, this.axes(levels)),
       svg("g", { "clip-path": "url(#area)" }, this.series()),
       svg("g", {}, this.labels()), this.brush, this.cursor);
   }
 
-  axes() {
-    const { left, right, bottom, top } = this.view;
-    const [start, end, base] = [MARGIN.left, MARGIN.left + this.width, MARGIN.top + this.height];
+  // How wide a label is in the reader's font.
+  measure(text, name = null) {
+    const probe = this.picture.appendChild(svg("text", { class: name }, text));
+    const { width } = probe.getBBox();
+    probe.remove();
+    return width;
+  }
+
+  // The values on the left axis, each with as many digits as tell it from the next.
+  levels() {
+    const { bottom, top } = this.view;
     const power = magnitude(Math.max((top - bottom) / 2, Math.abs(top) / 100));
     const unit = 1024 ** power;
-    const rows = ticks(bottom, top, Math.max(this.height / 38, 2), unit).flatMap((value) => [
+    return ticks(bottom, top, Math.max(this.height / 38, 2), unit)
+      .map((value) => [value, value ? `${Number((value / unit).toPrecision(12))} ${UNITS[power]}` : "0"]);
+  }
+
+  axes(levels) {
+    const { left, right } = this.view;
+    const [start, end, base] = [this.start, this.start + this.width, MARGIN.top + this.height];
+    const rows = levels.flatMap(([value, text]) => [
       svg("line", { class: "rule", x1: start, x2: end, y1: this.y(value), y2: this.y(value) }),
-      svg("text", { x: start - 7, y: this.y(value) + 4, "text-anchor": "end" },
-        value ? `${Number((value / unit).toPrecision(7))} ${UNITS[power]}` : "0"),
+      svg("text", { class: "level", x: start - 7, y: this.y(value) + 4, "text-anchor": "end" }, text),
     ]);
-    const columns = ticks(left, right, Math.max(this.width / 75, 2), 1, 1).map((step) => svg("text",
-      { class: "step", x: this.x(step), y: base + 17, "text-anchor": this.x(step) > end - 14 ? "end" : "middle" }, count(step)));
+    const widest = this.measure(count(Math.round(right)));
+    const columns = ticks(left, right, Math.max(this.width / Math.max(75, 1.7 * widest), 2), 1, 1).map((step) => svg("text",
+      { class: "step", x: Math.min(this.x(step), end + MARGIN.right - widest / 2 - 1), y: base + 17, "text-anchor": "middle" }, count(step)));
     return [...rows, ...columns, svg("line", { class: "axis", x1: start, x2: end, y1: base, y2: base }),
-      svg("text", { x: 0, y: base + 17 }, this.chart.unit)];
+      svg("text", { x: 1, y: base + 17 }, this.chart.unit)];
   }
 
   series() {
@@ -190,7 +211,7 @@ class Chart {
       below = band.top;
     }
     if (warmUp > this.view.left) {
-      shapes.push(svg("rect", { class: "warm-up", x: MARGIN.left, width: this.x(warmUp) - MARGIN.left, y: 0, height: "100%" }));
+      shapes.push(svg("rect", { class: "warm-up", x: this.start, width: this.x(warmUp) - this.start, y: 0, height: "100%" }));
     }
     for (const { role, steps: own, values, low, peak } of this.curves) {
       if (peak.length) shapes.push(svg("path", { class: `spread ${role}`, d: this.between(own, low, peak) }));
@@ -199,8 +220,8 @@ class Chart {
     const { left, right, top } = this.view;
     if (limit && limit <= top) shapes.push(this.line("limit", [left, right], [limit, limit]));
     if (spike) {
-      shapes.push(this.line("spike", [steps.at(-1), spike.step], [first.values.at(-1), spike.held]),
-        this.line("spike wanted", [spike.step, spike.step], [spike.held, spike.wanted]));
+      const stem = `M${this.x(spike.step)} ${this.y(spike.held)}V${this.y(spike.wanted)}`;
+      shapes.push(this.line("spike", steps.slice(-2), first.values.slice(-2)), svg("path", { class: "curve spike wanted", d: stem }));
     }
     if (projection && right > steps.at(-1)) {
       const ends = [steps.at(-1), Math.min(right, projection.step)];
@@ -215,20 +236,25 @@ class Chart {
     return now + (limit - now) * (step - steps.at(-1)) / (projection.step - steps.at(-1));
   }
 
+  // A warning at the right edge, narrowed if it would not fit.
+  alarm(text, y) {
+    const textLength = this.measure(text, "alarm") > this.width ? this.width : null;
+    return svg("text", { class: "alarm", x: this.start + this.width, y, "text-anchor": "end", textLength, lengthAdjust: "spacingAndGlyphs" }, text);
+  }
+
   labels() {
     const { steps, bands, limit, projection, spike, events } = this.chart;
     const { left, right, top } = this.view;
-    const [end, base] = [MARGIN.left + this.width, MARGIN.top + this.height];
+    const [end, base] = [this.start + this.width, MARGIN.top + this.height];
     const labels = [];
     if (projection && right > steps.at(-1)) {
       const y = Math.max(this.y(limit) - 6, MARGIN.top + 10);
-      labels.push(svg("text", { class: "alarm", x: end, y, "text-anchor": "end" }, projection.label + (limit > top ? " \u2197" : "")));
+      labels.push(this.alarm(projection.label + (limit > top ? " \u2197" : ""), y));
     } else if (limit && limit <= top) {
-      labels.push(svg("text", { class: "alarm", x: MARGIN.left + 8, y: this.y(limit) + 15 }, `${size(limit)} limit`));
+      labels.push(svg("text", { class: "alarm", x: this.start + 8, y: this.y(limit) + 15 }, `${size(limit)} limit`));
     }
     if (spike && right >= spike.step) {
-      const y = this.y(Math.max(spike.wanted, limit ?? 0)) - 8;
-      labels.push(svg("text", { class: "alarm", x: end, y, "text-anchor": "end" }, spike.label));
+      labels.push(this.alarm(spike.label, this.y(Math.max(spike.wanted, limit <= top ? limit : 0)) - 8));
     }
     const at = nearest(steps, Math.min(right, steps.at(-1)) - 16 * (right - left) / this.width);
     bands.forEach((band, layer) => {
@@ -266,7 +292,7 @@ class Chart {
   }
 
   readings(step) {
-    const { steps, bands, floor, events, projection } = this.chart;
+    const { steps, bands, floor, events, projection, spike } = this.chart;
     if (projection && step > steps.at(-1)) return [["at this rate", size(this.projected(step))]];
     const rows = this.curves.filter((curve) => step <= curve.steps.at(-1)).flatMap(({ label, steps: own, values, peak }) => {
       const at = nearest(own, step);
@@ -276,6 +302,7 @@ class Chart {
     const at = nearest(steps, step);
     bands.forEach((band, layer) =>
       rows.push([`${band.colour || ""} ${band.label}`, size(band.top[at] - (layer ? bands[layer - 1].top : floor)[at])]));
+    if (spike?.step === step) rows.push(["needed", fineSize(spike.wanted)]);
     const close = events.filter(([one]) => Math.abs(this.x(one) - this.x(step)) < 5).slice(0, 3);
     return [...rows, ...close.map(([one, , text]) => [text, `at ${count(one)}`])];
   }

@@ -3,13 +3,19 @@ const FIRST_ROWS = 12;
 const MORE_ROWS = 200;
 const SHOW = { bytes: size, change: signed(size), count };
 const collator = new Intl.Collator("en", { numeric: true });
+// A shape is one word, however it is spaced.
+const searched = (text) => text.toLowerCase().replace(/,\s+(?=\d)/g, ",");
 
 // A sortable, searchable table. A column is { name, kind, show, bar }; `rows()` gives arrays.
 function grid({ label, columns, rows, controls, sortBy, descending = true, searchable = true, remark = () => "" }) {
   let shown = FIRST_ROWS;
   const body = html("tbody");
   const status = html("span", { class: "hint", role: "status" });
-  const more = button("Show more", () => { shown += MORE_ROWS; update(); });
+  const more = button("Show more", () => {
+    shown += MORE_ROWS;
+    update();
+    if (more.hidden) scroller.focus({ preventScroll: true });
+  });
   const search = html("input", {
     type: "search", placeholder: "Search name, shape, dtype, holder", "aria-label": `Search ${label}`,
   });
@@ -18,6 +24,9 @@ function grid({ label, columns, rows, controls, sortBy, descending = true, searc
     sortBy = at;
     update();
   })));
+
+  const scroller = html("div", { class: "scroll", tabindex: 0, role: "group", "aria-label": `Table of ${label}` },
+    html("table", {}, html("thead", {}, html("tr", {}, heads)), body));
 
   function order(first, second) {
     const [a, b] = [first[sortBy], second[sortBy]];
@@ -36,9 +45,9 @@ function grid({ label, columns, rows, controls, sortBy, descending = true, searc
   }
 
   function update() {
-    const terms = search.value.toLowerCase().split(/\s+/);
+    const terms = searched(search.value).split(/\s+/);
     const matches = (row) => {
-      const text = row.filter((value) => typeof value === "string").join(" ").toLowerCase();
+      const text = searched(row.filter((value) => typeof value === "string").join(" "));
       return terms.every((term) => text.includes(term));
     };
     const found = rows().filter(matches).sort(order);
@@ -54,9 +63,7 @@ function grid({ label, columns, rows, controls, sortBy, descending = true, searc
 
   const top = html("div", { class: "controls", input: () => { shown = FIRST_ROWS; update(); } }, controls, searchable ? search : null);
   update();
-  return html("div", { class: "panel grid" }, top,
-    html("div", { class: "scroll" }, html("table", { "aria-label": label }, html("thead", {}, html("tr", {}, heads)), body)),
-    html("div", { class: "controls foot" }, more, status));
+  return html("div", { class: "panel grid" }, top, scroller, html("div", { class: "controls foot" }, more, status));
 }
 
 function chooser(label, options, chosen) {
@@ -76,7 +83,8 @@ function growthGrid(charts) {
       return [step, value, change, used.peak[at] ?? value, reserved?.values[at], at ? steps[at - 1] + 1 : step];
     }).filter(([step]) => step > 0);
   };
-  const span = (step, row) => (row[5] < step ? `${count(row[5])}\u2013` : "") + count(step);
+  const span = (step, row) => (row[5] < step ? `${count(row[5])}\u2013` : "") + count(step) +
+    (step === charts[device.chosen()].spike?.step ? " (died)" : "");
   const columns = [
     { name: unit[0].toUpperCase() + unit.slice(1), kind: "count", show: span },
     { name: "In use", kind: "bytes", show: fineSize },
@@ -98,12 +106,12 @@ class Snapshots {
     this.leftOut = cuts.length ? ` This page leaves out ${cuts.join(" and ")}; to_pandas("tensors") has them.` : "";
   }
 
-  // Count and bytes by group, at one snapshot.
+  // By group, at one snapshot: how many, their storages' bytes, and the bytes that they cover.
   at(number) {
     const held = new Map();
     for (const { changed } of this.tensors.snapshots.slice(0, number + 1)) {
-      for (const [group, many, bytes] of changed) {
-        if (many || bytes) held.set(group, [many, bytes]);
+      for (const [group, many, bytes, used] of changed) {
+        if (many || bytes) held.set(group, [many, bytes, used]);
         else held.delete(group);
       }
     }
@@ -111,9 +119,11 @@ class Snapshots {
   }
 
   // The size comes second, where a phone shows it without scrolling.
-  row(group, many, bytes) {
-    const [name, holder, what, device, dtype, shape, madeAt] = this.tensors.groups[group].map((word) => this.tensors.words[word]);
-    return [name, bytes, many, shape, dtype, device, holder, madeAt ? `${what}, made at ${madeAt}` : what];
+  row(group, many, bytes, [all, kept, used]) {
+    const [name, holder, what, device, looks, madeAt] = this.tensors.groups[group].map((word) => this.tensors.words[word]);
+    const each = used && all && looks.endsWith("]") ? Math.round(used / all) : null;
+    const remarks = [what, used && kept > 1.01 * used && "a view of a larger storage", looks && !kept && "counted in another row", madeAt && `made at ${madeAt}`];
+    return [name, bytes, many, looks, each, device, holder, remarks.filter(Boolean).join(", ")];
   }
 
   totals(rows, show) {
@@ -126,7 +136,7 @@ class Snapshots {
 
 const groupColumns = (sizeKind, showCount) => [
   { name: "Name", kind: "path" }, { name: "Size", kind: sizeKind, bar: true }, { name: "Count", kind: "count", show: showCount },
-  { name: "Shape", kind: "code" }, { name: "dtype", kind: "code" }, { name: "Device", kind: "code" },
+  { name: "Tensor", kind: "code" }, { name: "Each", kind: "bytes" }, { name: "Device", kind: "code" },
   { name: "Holder", kind: "path" }, { name: "What", kind: "text" },
 ];
 
@@ -135,7 +145,7 @@ function tensorGrid(snapshots) {
   return grid({
     label: "live tensors",
     columns: groupColumns("bytes", count),
-    rows: () => [...snapshots.at(when.chosen())].map(([group, held]) => snapshots.row(group, ...held)),
+    rows: () => [...snapshots.at(when.chosen())].map(([group, held]) => snapshots.row(group, held[0], held[1], held)),
     controls: when.node,
     sortBy: 1,
     remark: (rows) => snapshots.totals(rows, size),
@@ -150,7 +160,7 @@ function changeGrid(snapshots) {
     return [...new Set([...before.keys(), ...after.keys()])].flatMap((group) => {
       const [many, bytes] = [0, 1].map((at) => (after.get(group)?.[at] ?? 0) - (before.get(group)?.[at] ?? 0));
       const change = !before.has(group) ? "appeared" : !after.has(group) ? "vanished" : (bytes || many) > 0 ? "grew" : "shrank";
-      return many || bytes ? [[change, ...snapshots.row(group, many, bytes)]] : [];
+      return many || bytes ? [[change, ...snapshots.row(group, many, bytes, after.get(group) ?? before.get(group))]] : [];
     });
   };
   return grid({

@@ -23,7 +23,6 @@ function wirePatches() {
     const label = control.textContent;
     fill(control, {
       "aria-live": "polite",
-      title: "Apply it with patch -p0 in the folder where the job started",
       click: async () => {
         control.textContent = (await copy(DATA.patches[control.dataset.patch])) ? "Copied" : "Cannot copy";
         setTimeout(() => { control.textContent = label; }, 2000);
