@@ -93,6 +93,7 @@ class RankMerger:
             running=self._running,
             to_settle=to_settle,
             ranks=tuple(sorted(self._ranks)),
+            shown_rank=self.shown_rank,
             processes=tuple(self._processes),
         )
 

@@ -45,11 +45,9 @@ def _options(program: Program, arguments: Namespace, **defaults: object) -> Opti
 def report(arguments: Namespace) -> int:
     outputs = _outputs(arguments.out, arguments.runs)
     if arguments.follow:
-        if len(arguments.runs) > 1 or os.path.isdir(arguments.runs[0]):
-            raise LeakscopeError("--follow takes one run file, such as one rank's")
         from leakscope._report.live import follow
 
-        _save(follow(arguments.runs[0], sys.stdout).save, outputs)
+        _save(follow(lambda: _ranks.load_runs(arguments.runs), sys.stdout).save, outputs)
         return 0
     loaded = _ranks.load_runs(arguments.runs)
     _save(loaded.save, outputs)  # first, so that a closed pipe costs no file
@@ -62,7 +60,9 @@ def compare(arguments: Namespace) -> int:
     outputs = _outputs(arguments.out, runs)
     from leakscope._report.comparison import compare as compare_runs
 
-    comparison = compare_runs(*runs)
+    comparison = compare_runs(
+        arguments.before, arguments.after, lambda run: _ranks.load_runs([run])
+    )
     _save(comparison.save, outputs)
     comparison.print(sys.stdout)
     return LEAK_STATUS if arguments.fail_on_leak and comparison.regressed else 0

@@ -196,7 +196,7 @@ def _add_report_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def _add_compare_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("before", metavar="BEFORE", help="a run file")
+    parser.add_argument("before", metavar="BEFORE", help="a run file, or a job's folder")
     parser.add_argument("after", metavar="AFTER", help="the same job after a change")
     _add_output_flag(parser)
     parser.add_argument(

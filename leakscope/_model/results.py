@@ -122,3 +122,4 @@ class Diagnosis:
     resident: tuple[Resident, ...] = ()
     line_tables: tuple[LineTable, ...] = ()
     ranks: tuple[int, ...] = ()  # those merged into this diagnosis
+    shown_rank: int | None = None  # the one of them whose charts and totals these are

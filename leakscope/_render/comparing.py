@@ -38,6 +38,10 @@ def tally(comparison: Comparison) -> str:
 def _side_field(label: str, side: Side) -> Field:
     diagnosis = side.diagnosis
     text = f": {leak_rate(side)} in {plural(diagnosis.steps, diagnosis.unit)}"
+    if (counted := wording.counted(diagnosis)) != diagnosis.unit:
+        text += f" (each one {counted})"
+    if diagnosis.ranks:
+        text += f" on {wording.ranks(diagnosis.ranks)}"
     if diagnosis.running:
         text += ", still running"
     if diagnosis.failure:
@@ -111,6 +115,6 @@ def change_block(change: Change, unit: str) -> Block:
 
 def document(comparison: Comparison) -> Document:
     before, after = comparison.before.diagnosis, comparison.after.diagnosis
-    blocks = [change_block(change, after.unit) for change in comparison.changes]
+    blocks = [change_block(change, before.unit) for change in comparison.changes]
     footer = f"Watching cost {wording.cost(before)} before and {wording.cost(after)} after."
     return Document([outcome_block(comparison), *blocks], [], footer)

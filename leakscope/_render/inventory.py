@@ -13,6 +13,7 @@ from leakscope._render.moments import step_of
 from leakscope._render.wording import place
 
 GRAPH_NODES = "graph nodes"
+_MOSTLY = 0.99
 _FORMS = {
     "pinned": "pinned tensor",
     "foreign": "tensor on foreign memory",
@@ -112,8 +113,8 @@ def changes(run: Run, wanted: range | set[int]) -> Iterator[tuple[Snapshot, Amou
         yield snapshot, vanished | present
 
 
-def largest_holders(run: Run, most: int) -> tuple[int, list[tuple[tuple[str, str], int]]]:
-    """The last step whose snapshot had the loop's variables; and holder, device and bytes there."""
+def last_with_variables(run: Run) -> int:
+    """The number of the last snapshot from before the loop's function let go of its variables."""
     sizes: dict[int, int] = {}
     total = chosen_total = chosen = 0
     for number, snapshot in enumerate(run.all(Snapshot)):
@@ -121,9 +122,14 @@ def largest_holders(run: Run, most: int) -> tuple[int, list[tuple[tuple[str, str
         for holding in snapshot.changed:
             total += holding.total_bytes - sizes.get(holding.path, 0)
             sizes[holding.path] = holding.total_bytes
-        if snapshot.interlude is None or total >= chosen_total:
+        if snapshot.interlude is None or total >= _MOSTLY * chosen_total:
             chosen, chosen_total = number, total
-    step = 0
+    return chosen
+
+
+def largest_holders(run: Run, most: int) -> tuple[int, list[tuple[tuple[str, str], int]]]:
+    """A step; and holder, device and bytes at that step."""
+    chosen, step = last_with_variables(run), 0
     totals: Counter[tuple[str, str]] = Counter()
     for snapshot, holdings in islice(run.snapshots(), chosen, chosen + 1):
         step = step_of(snapshot)

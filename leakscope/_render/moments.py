@@ -17,9 +17,10 @@ def step_of(snapshot: Snapshot) -> int:
 
 def whose(run: Run, diagnosis: Diagnosis) -> str:
     """As in ", rank 0". Nothing where there is one process."""
-    if run.header.rank is not None:
-        return f", rank {run.header.rank}"
-    return f", rank {diagnosis.ranks[0]}" if diagnosis.ranks else ""
+    rank = run.header.rank if diagnosis.shown_rank is None else diagnosis.shown_rank
+    if rank is not None:
+        return f", rank {rank}"
+    return f", process {run.header.pid}" if len(diagnosis.processes) > 1 else ""
 
 
 def at(step: int, run: Run, diagnosis: Diagnosis) -> str:

@@ -23,8 +23,12 @@ def _watched(run: Run, diagnosis: Diagnosis) -> Field:
     text = f"{devices} of {wording.subject(run)}"
     if diagnosis.ranks:
         text += f" on {wording.ranks(diagnosis.ranks)}"
-    steps = plural(diagnosis.steps, diagnosis.unit)
-    return field("Watched", f"{text}, for {steps} in {duration(diagnosis.seconds)}")
+    elif (others := sum(one.verdict is not None for one in diagnosis.processes) - 1) > 0:
+        text += f" and {others:,} more process{'es' * (others > 1)}"
+    text += f", for {wording.span(diagnosis)} in {duration(diagnosis.seconds)}"
+    if (counted := wording.counted(diagnosis)) != diagnosis.unit:
+        text += f"; each step is one {counted}"
+    return field("Watched", text)
 
 
 def _unseen(run: Run, diagnosis: Diagnosis) -> Field:

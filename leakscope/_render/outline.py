@@ -6,6 +6,7 @@ from leakscope._render import no_leak, tables, wording
 from leakscope._render.document import Block, Document
 
 _FULL_FINDINGS = 3
+_BRIEF_FIELDS = ("Ranks", "Process", "Holder", "Stored")
 
 
 def _blocks(run: Run, diagnosis: Diagnosis) -> list[Block]:
@@ -21,9 +22,10 @@ def summary(run: Run, diagnosis: Diagnosis) -> Document:
     """For the end of a job's log: lesser findings in brief, and only the tables asked for."""
     blocks = _blocks(run, diagnosis)
     for at in range(_FULL_FINDINGS, len(diagnosis.findings)):
-        brief = (one for one in blocks[at].fields if one.label in ("Ranks", "Holder", "Stored"))
+        brief = (one for one in blocks[at].fields if one.label in _BRIEF_FIELDS)
         blocks[at] = blocks[at]._replace(fields=tuple(brief))
     shown = tables.post_mortem(diagnosis) + tables.line_tables(diagnosis)
+    shown += tables.processes(diagnosis)
     shown += tables.accounts(run, diagnosis) if diagnosis.findings else []
     return Document(blocks, shown, wording.footer(run, diagnosis))
 
@@ -32,6 +34,7 @@ def full(run: Run, diagnosis: Diagnosis) -> Document:
     shown = [
         *tables.post_mortem(diagnosis),
         *tables.line_tables(diagnosis),
+        *tables.processes(diagnosis),
         *tables.accounts(run, diagnosis),
         *tables.levels(run, diagnosis),
         *tables.ladders(run, diagnosis),

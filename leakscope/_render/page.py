@@ -125,6 +125,7 @@ def _sections(run: Run, diagnosis: Diagnosis, screen: Screen, snapshots: int) ->
     return [
         Section("post-mortem", "Why it died", "", tables.post_mortem(diagnosis), death),
         Section("notes", "Notes", blocks=notes),
+        Section("processes", "Processes", "", tables.processes(diagnosis)),
         Section("lines", "Line by line", "", tables.line_tables(diagnosis)),
         Section(
             "growth",

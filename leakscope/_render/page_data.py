@@ -71,7 +71,9 @@ def _remark(snapshot: Snapshot) -> str:
 def tensors(run: Run) -> dict[str, Any]:
     """The largest groups of tensors, and for each snapshot those whose amount changed."""
     recorded = run.all(Snapshot)
-    history = list(inventory.changes(run, _chosen(recorded)))
+    opening = inventory.last_with_variables(run)
+    chosen = _chosen(recorded) | {opening}
+    history = list(inventory.changes(run, chosen))
     largest: dict[inventory.Group, int] = {}
     for _, changed in history:
         for group, amount in changed.items():
@@ -99,6 +101,7 @@ def tensors(run: Run) -> dict[str, Any]:
         "words": [_short(word) for word in words],
         "groups": groups,
         "snapshots": snapshots,
+        "opening": sorted(chosen).index(opening),
         "groups_left_out": len(largest) - len(kept),
         "snapshots_left_out": len(recorded) - len(history),
     }

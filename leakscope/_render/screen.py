@@ -8,9 +8,9 @@ from leakscope._model.results import Diagnosis, Link
 from leakscope._model.run import Run
 from leakscope._render import charts, inventory, moments, no_leak, wording
 from leakscope._render.document import Block, Field, Prose, field
-from leakscope._units import duration, plural, size
+from leakscope._units import duration, size
 
-_LEAD_FIELDS = ("Ranks", "Holder", "Stored", "Fix", "Caveat")
+_LEAD_FIELDS = ("Ranks", "Process", "Holder", "Stored", "Fix", "Caveat")
 _MOST_REMARKS = 2
 _MOST_HOLDERS = 3
 
@@ -93,9 +93,12 @@ def _strip(run: Run, diagnosis: Diagnosis) -> list[tuple[str, str]]:
     strip = []
     if diagnosis.findings:
         strip.append(("Explained", wording.explained(diagnosis, diagnosis.findings[0].device)))
-    gaps = no_leak.unmeasured(run, diagnosis) or ["nothing that leakscope knows of"]
-    more = f" ({len(gaps) - 1} more under Notes)" if len(gaps) > 1 else ""
-    return [*strip, ("Not measured", gaps[0] + more)]
+        if (counted := wording.counted(diagnosis)) != diagnosis.unit:
+            strip.append(("Each step", f"one {counted}"))
+    if gaps := no_leak.unmeasured(run, diagnosis):
+        more = f" ({len(gaps) - 1} more under Notes)" if len(gaps) > 1 else ""
+        strip.append(("Not measured", gaps[0] + more))
+    return strip
 
 
 def _verdict_card(verdict: Block, run: Run, diagnosis: Diagnosis) -> Card:
@@ -152,7 +155,7 @@ def comparison_screen(comparison: Comparison) -> Screen:
 
     document = comparing.document(comparison)
     verdict, *blocks = document.blocks
-    unit = comparison.after.diagnosis.unit
+    unit = comparison.before.diagnosis.unit
     cards = [
         Card(
             block,
@@ -165,7 +168,7 @@ def comparison_screen(comparison: Comparison) -> Screen:
         for number, (change, block) in enumerate(zip(comparison.changes, blocks, strict=True), 1)
     ]
     stats = [
-        Stat(label, comparing.leak_rate(side), f"in {plural(side.diagnosis.steps, unit)}")
+        Stat(label, comparing.leak_rate(side), f"in {wording.span(side.diagnosis)}")
         for label, side in (("Before", comparison.before), ("After", comparison.after))
     ]
     lead = Card(verdict, "The two runs", colour=verdict.tone)

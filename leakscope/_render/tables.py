@@ -14,6 +14,7 @@ from leakscope._units import size
 from leakscope._version import __version__
 
 _MOST_RESIDENT_ROWS = 200
+_MOST_PROCESSES = 20
 
 
 def accounts(run: Run, diagnosis: Diagnosis) -> list[Table]:
@@ -24,6 +25,19 @@ def accounts(run: Run, diagnosis: Diagnosis) -> list[Table]:
     ]
     title = f"Where the growth went, {moments.at(diagnosis.steps, run, diagnosis)}"
     return [Table(title, columns, rows)] if rows and diagnosis.steps else []
+
+
+def processes(diagnosis: Diagnosis) -> list[Table]:
+    if len(diagnosis.processes) < 2:
+        return []
+    columns = (Column("Process", "code"), Column("Verdict"), Column("Command", "code"))
+    order = ("leak", None, "inconclusive", "clean")
+    worst = sorted(diagnosis.processes, key=lambda one: order.index(one.verdict))[:_MOST_PROCESSES]
+    rows: list[tuple[Cell, ...]] = [
+        (str(one.pid), one.verdict or "not watched", one.command) for one in worst
+    ]
+    cut = f": the worst {len(rows)} of {len(diagnosis.processes):,}"
+    return [Table("Processes" + cut * (len(rows) < len(diagnosis.processes)), columns, rows)]
 
 
 def levels(run: Run, diagnosis: Diagnosis) -> list[Table]:

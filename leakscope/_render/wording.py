@@ -116,6 +116,11 @@ def span(diagnosis: Diagnosis) -> str:
     return plural(diagnosis.steps, diagnosis.unit)
 
 
+def counted(diagnosis: Diagnosis) -> str:
+    """What a step was, as in "optimizer step"."""
+    return diagnosis.unit if diagnosis.step_unit == "step" else diagnosis.step_unit
+
+
 def time_left(finding: Finding, diagnosis: Diagnosis) -> str:
     """As in "about 950 steps (4 min)", or nothing where no limit is known."""
     if finding.steps_left is None:
@@ -139,7 +144,7 @@ def finding_headline(finding: Finding, diagnosis: Diagnosis, function: str | Non
 
 
 def _rate_field(finding: Finding, diagnosis: Diagnosis) -> Field:
-    text = rate(finding.bytes_per_step, diagnosis.unit)
+    text = f"{size(finding.bytes_per_step)} per {counted(diagnosis)}"
     if diagnosis.unit == "request" and finding.bytes_per_second:
         text += f" ({rate(3600 * finding.bytes_per_second, 'hour')} at this load)"
     if finding.last_step > finding.first_step:
@@ -323,11 +328,11 @@ def footer(run: Run, diagnosis: Diagnosis) -> str:
         watched += f" on rank {run.header.rank}"
     elif len(diagnosis.processes) > 1:
         watched += f", one of {len(diagnosis.processes):,} processes,"
-    counted = f"Each step is one {diagnosis.step_unit}. " * (diagnosis.step_unit != diagnosis.unit)
+    each = f"Each step is one {counted(diagnosis)}. " * (counted(diagnosis) != diagnosis.unit)
     return (
         f"{'Still running: watched' if diagnosis.running else 'Watched'} {watched} "
         f"in {duration(diagnosis.seconds)}, with {plural(diagnosis.snapshots, 'snapshot')}. "
-        f"{counted}Watching cost {cost(diagnosis)}."
+        f"{each}Watching cost {cost(diagnosis)}."
     )
 
 

@@ -7,7 +7,7 @@ from typing import Any, TextIO
 from leakscope._errors import LeakscopeError
 from leakscope._model.comparison import Comparison, Side
 from leakscope._report import saving
-from leakscope._report.job import load
+from leakscope._report.job import Load, load
 
 
 class ComparisonReport:
@@ -57,12 +57,15 @@ class ComparisonReport:
         return f"{self}\n"
 
 
-def compare(before_path: saving.PathLike, after_path: saving.PathLike) -> ComparisonReport:
+def compare(
+    before_path: saving.PathLike, after_path: saving.PathLike, load: Load = load
+) -> ComparisonReport:
     from leakscope._analysis.compare import compare as pair
 
     before = Side(os.fspath(before_path), load(before_path)._diagnosis)
     after = Side(os.fspath(after_path), load(after_path)._diagnosis)
-    if before.diagnosis.unit != after.diagnosis.unit:
+    died = after.diagnosis.failure and not after.diagnosis.findings  # perhaps before any step
+    if before.diagnosis.unit != after.diagnosis.unit and not died:
         raise LeakscopeError(
             f"{before.name} counts {before.diagnosis.unit}s and {after.name} counts "
             f"{after.diagnosis.unit}s, so their rates cannot be compared: "

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import glob
 import re
+from collections.abc import Callable
 from pathlib import Path
 
 from leakscope._errors import LeakscopeError
@@ -15,6 +16,7 @@ from leakscope._report.single import Report, report_on
 from leakscope._runfile import read_header, read_run
 
 _TAGS = re.compile(r"(-rank\d+)?(\.\d+)?$")  # for a rank, and for a file that was renamed aside
+Load = Callable[[saving.PathLike], Report]
 
 
 def load(path: saving.PathLike) -> Report:

@@ -132,7 +132,7 @@ def test_version(shell):
         ("report empty", "no .leaks file"),
         ("report blank.leaks -o copy.leaks", ".html"),
         ("report run.json -o run.json", "is the run file"),
-        ("report --follow empty", "one run file"),
+        ("report --follow empty", "no .leaks file"),
         ("compare job.py", "AFTER"),
         ("compare job.py job.py", "not a leakscope run file"),
         ("explain missing.log", "No such file"),

@@ -274,11 +274,11 @@ def cells(rows):
 def test_a_line_that_is_learnt_late_changes_no_row(recorded, visit):
     page = visit(recorded("dqn_replay"))
     rows = page.locator("#changes tbody tr").filter(has_text="agent.memory.buffer")
-    for first, last in (("step 1", "step 64"), ("step 2", "step 3")):
-        page.get_by_label("From", exact=True).select_option(first)
-        page.get_by_label("To", exact=True).select_option(last)
-        page.get_by_label("Search changes").fill("agent.memory.buffer cuda:0")
-        assert {row[0] for row in cells(rows)} == {"grew"}
+    page.get_by_label("Search changes").fill("agent.memory.buffer cuda:0")
+    assert {row[0] for row in cells(rows)} == {"grew"}
+    page.get_by_label("From", exact=True).select_option("step 2")
+    page.get_by_label("To", exact=True).select_option("step 3")
+    assert {row[0] for row in cells(rows)} == {"grew"}
     expect(page.locator("#changes [role=status]")).to_contain_text("In all +1.7 MiB on cuda:0")
 
 

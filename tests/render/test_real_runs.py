@@ -9,6 +9,7 @@ import pytest
 
 from leakscope import _report
 from leakscope._errors import LeakscopeError
+from leakscope._ranks import load_runs
 from leakscope._report.comparison import compare
 from leakscope._report.live import follow
 
@@ -110,7 +111,7 @@ def test_following_in_a_pipe_until_the_job_ends(waiting, tmp_path):
     path = tmp_path / "live.leaks"
     assert "Still running" in str(_report.load(path))
     viewer = Viewer(waiting.stdin.close, terminal=False)
-    report = follow(path, viewer)
+    report = follow(lambda: _report.load(path), viewer)
     shown = viewer.getvalue()
     assert shown.count("leakscope: LEAK at step") == 1
     assert shown.endswith(f"{report}\n")
@@ -120,7 +121,7 @@ def test_following_in_a_pipe_until_the_job_ends(waiting, tmp_path):
 
 def test_following_on_a_terminal_until_the_job_is_killed(waiting, tmp_path):
     viewer = Viewer(waiting.kill, terminal=True)
-    report = follow(tmp_path / "live.leaks", viewer)
+    report = follow(lambda: load_runs([tmp_path]), viewer)
     assert "▁" in viewer.getvalue()
     assert "█" in viewer.getvalue()
     assert report.to_dict()["failure"]["kind"] == "killed"

@@ -11,7 +11,7 @@ from markdown_it import MarkdownIt
 from rich.cells import cell_len
 
 from leakscope._model.base import LibraryLocation, Location
-from leakscope._model.results import Account
+from leakscope._model.results import Account, Process
 from leakscope._render import terminal, wording
 from leakscope._render.escapes import printable
 
@@ -41,7 +41,7 @@ def test_a_leak_opens_with_the_verdict_and_points_at_the_value(sample):
     assert lines[:5] == [
         "LEAK  GPU memory (cuda:0) grows 16.1 MiB/step: "
         "a list keeps one autograd graph from every step",
-        "  Rate    16.1 MiB/step over steps 1-500; 7.9 GiB so far, 99% of all growth there",
+        "  Rate    16.1 MiB per step over steps 1-500; 7.9 GiB so far, 99% of all growth there",
         "  Limit   memory runs out in about 950 steps (4 min) at this rate; 15.0 GiB still free",
         "  Holder  trainer.buffer.items[*][1] "
         "(list of 500, +1 per step; trainer is a local of main); [*]",
@@ -96,6 +96,19 @@ def test_the_accounts_and_the_line_inside_a_library_are_in_every_format(sample, 
         text = words(re.sub(r"</?[a-z][^>]*>", " ", text))
         assert "Exempt (allowed) Open (undecided) cuda:0 15 B 8 B 4 B 2 B 1 B" in text
         assert "lib/meter.py:9 in add, inside meters 1.2" in text
+
+
+def test_the_processes_and_what_a_step_was_are_in_every_format(sample, tmp_path):
+    report, summary = sample("leak", pids=[0]), io.StringIO()
+    job = (Process(7, "launch.py", "clean"), Process(9, "b.py", None), Process(0, "a.py", "leak"))
+    report._diagnosis = replace(report._diagnosis, processes=job, step_unit="forward pass")
+    terminal.print_report(report._run, report._diagnosis, summary)
+    page = report.save(tmp_path / "r.html").read_text(encoding="utf-8")
+    for text in (summary.getvalue(), str(report), page, markdown_html(report, tmp_path)):
+        text = words(re.sub(r"</?[a-z][^>]*>", " ", text))
+        assert "0 leak a.py 9 not watched b.py 7 clean launch.py" in text
+        assert "16.1 MiB per forward pass" in text
+    assert "Tensors by role at step 0, process 0" in str(report)
 
 
 def test_a_short_run_says_what_would_settle_it(sample):

@@ -141,7 +141,7 @@ const groupColumns = (sizeKind, showCount) => [
 ];
 
 function tensorGrid(snapshots) {
-  const when = chooser("Snapshot", snapshots.names, snapshots.names.length - 1);
+  const when = chooser("Snapshot", snapshots.names, snapshots.tensors.opening);
   return grid({
     label: "live tensors",
     columns: groupColumns("bytes", count),
@@ -154,7 +154,7 @@ function tensorGrid(snapshots) {
 
 function changeGrid(snapshots) {
   const from = chooser("From", snapshots.names, 0);
-  const to = chooser("To", snapshots.names, snapshots.names.length - 1);
+  const to = chooser("To", snapshots.names, snapshots.tensors.opening || 1);
   const rows = () => {
     const [before, after] = [snapshots.at(from.chosen()), snapshots.at(to.chosen())];
     return [...new Set([...before.keys(), ...after.keys()])].flatMap((group) => {
