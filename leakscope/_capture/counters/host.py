@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import functools
 import mmap
 import os
 import re
@@ -16,6 +15,7 @@ import psutil
 import torch
 
 from leakscope._capture.base.torch_private import undisturbed
+from leakscope._capture.counters.room import available_and_total, statistics
 from leakscope._capture.workers.our_share import less_ours
 from leakscope._model.records import HostState, Worker
 from leakscope._units import KIB, MIB
@@ -23,16 +23,6 @@ from leakscope._units import KIB, MIB
 _BLOCK_BYTES = 48  # CPython counts its small objects but not their sizes, which average about this
 _SHM = "/dev/shm"
 _SHM_MAPPING = re.compile(rb"^(\w+)-(\w+) .*/dev/shm/torch_", re.MULTILINE)
-_STAT_LINE = re.compile(rb"^(\w+):? +(\d+)", re.MULTILINE)
-_CGROUP_FILES = (
-    ("/sys/fs/cgroup", "memory.max", "memory.current", "inactive_file"),
-    (
-        "/sys/fs/cgroup/memory",
-        "memory.limit_in_bytes",
-        "memory.usage_in_bytes",
-        "total_inactive_file",
-    ),
-)
 
 
 class _MallocInfo(ctypes.Structure):
@@ -107,45 +97,9 @@ class HostCounters:
             self._statm = None
 
 
-def _statistics(path: str) -> dict[str, int]:
-    return {name.decode(): int(n) for name, n in _STAT_LINE.findall(Path(path).read_bytes())}
-
-
-@functools.cache
-def _cgroup_limits() -> list[tuple[str, int, str, str]]:
-    """The folder, limit and file names of each cgroup that this process is in and that has one."""
-    groups, found = {""}, []
-    with contextlib.suppress(OSError):
-        for line in Path("/proc/self/cgroup").read_text().splitlines():
-            if line.split(":")[1] in ("", "memory"):
-                own = Path(line.split(":", 2)[2])
-                groups.update(map(str, (own, *own.parents)))
-    for mount, limit_file, usage_file, cache in _CGROUP_FILES:
-        for folder in (mount + group for group in groups):
-            with contextlib.suppress(OSError, ValueError):  # no such cgroup, or no limit
-                found.append((folder, int(Path(folder, limit_file).read_text()), usage_file, cache))
-    return found
-
-
-def _memory() -> tuple[int | None, int | None]:
-    """Available and total bytes, under the tightest limit of the machine and our cgroups."""
-    try:
-        machine = psutil.virtual_memory()
-    except OSError:  # no file descriptor is left
-        return None, None
-    available, total = machine.available, machine.total
-    for folder, limit, usage_file, cache in _cgroup_limits():
-        if limit < total:
-            with contextlib.suppress(OSError, ValueError):
-                used = int(Path(folder, usage_file).read_text())
-                used -= _statistics(f"{folder}/memory.stat").get(cache, 0)
-                available, total = min(available, max(0, limit - used)), limit
-    return available, total
-
-
 def read_worker(pid: int) -> Worker | None:
     with contextlib.suppress(OSError, KeyError):
-        memory = _statistics(f"/proc/{pid}/smaps_rollup")
+        memory = statistics(f"/proc/{pid}/smaps_rollup")
         # A batch is private to its worker until the main process maps it, but is no growth.
         private = memory["Private_Dirty"] - memory.get("Pss_Shmem", 0)
         # That takes off too much if it reads a shared dataset. This counts anonymous pages alone,
@@ -159,7 +113,7 @@ def read_worker(pid: int) -> Worker | None:
 
 
 def host_state(worker_pids: list[int], prefetched: int | None, maps_shm: bool) -> HostState:
-    available, total = _memory()
+    available, total = available_and_total()
     shm_bytes = shm_free = shm_total = open_files = open_files_limit = None
     with contextlib.suppress(OSError, AttributeError):
         mount = os.statvfs(_SHM)
