@@ -40,6 +40,19 @@ def _reason(error: Exception) -> str:
     return str(error) if isinstance(error, _UnknownError) else _HINTS.get(name, name)
 
 
+def _our_entries(api: Any, handle: Any) -> list[int | None]:
+    """A client of the Multi-Process Service is in a list of its own."""
+
+    def among(listed: list[Any]) -> list[int | None]:
+        return [process.usedGpuMemory for process in listed if process.pid == os.getpid()]
+
+    if ours := among(api.nvmlDeviceGetComputeRunningProcesses(handle)):
+        return ours
+    with contextlib.suppress(api.NVMLError):
+        return among(api.nvmlDeviceGetMPSComputeRunningProcesses(handle))
+    return []
+
+
 class Card:
     def __init__(self, api: Any, handle: Any, device: str, notice: Callable[[str], None]) -> None:
         self._api = api
@@ -78,8 +91,7 @@ class Card:
         return answer
 
     def _process_bytes(self, reserved: int) -> int:
-        listed = self._api.nvmlDeviceGetComputeRunningProcesses(self._handle)
-        ours = [process.usedGpuMemory for process in listed if process.pid == os.getpid()]
+        ours = _our_entries(self._api, self._handle)
         if not ours:
             raise _UnknownError("it does not list this PID, as happens in a container")
         if not ours[0]:
@@ -118,7 +130,7 @@ class Nvml:
         if self._api is None:
             return None
         try:
-            return Card(self._api, self._find(uuid), device, self._notice)
+            return Card(self._api, self._our_slice(self._find(uuid)), device, self._notice)
         except (self._api.NVMLError, _UnknownError) as error:
             self._notice(
                 f"NVML cannot find {device}: {_reason(error)}. Memory outside torch's allocator, "
@@ -135,6 +147,25 @@ class Nvml:
             return self._api.nvmlDeviceGetHandleByUUID(f"GPU-{uuid}")
         except self._api.NVMLError:
             return self._api.nvmlDeviceGetHandleByUUID(f"MIG-{uuid}")
+
+    def _our_slice(self, handle: Any) -> Any:
+        """Under MIG, CUDA may give the whole card's UUID, whose figures sum all its slices."""
+        api, slices = self._api, []
+        try:
+            if api.nvmlDeviceIsMigDeviceHandle(handle) or not api.nvmlDeviceGetMigMode(handle)[0]:
+                return handle
+        except api.NVMLError:  # the card has no MIG
+            return handle
+        for index in range(api.nvmlDeviceGetMaxMigDeviceCount(handle)):
+            with contextlib.suppress(api.NVMLError):  # an empty place, or a slice that is not ours
+                slices.append(api.nvmlDeviceGetMigDeviceHandleByIndex(handle, index))
+        if len(slices) == 1:
+            return slices[0]
+        for each in slices:
+            with contextlib.suppress(api.NVMLError):
+                if _our_entries(api, each):
+                    return each
+        raise _UnknownError("it does not show which MIG slice this process is on")
 
     def close(self) -> None:
         if self._api is not None:

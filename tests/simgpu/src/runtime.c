@@ -79,6 +79,7 @@ int enter(const char *function, enum need need) {
     pthread_once(&once, start_driver);
     if (!visible) return fail(E_NO_DEVICE);
     if (need == SYNC) {
+        TRY(forbid_in_capture());
         COUNT(syncs);
         if (fault == PENDING) fault = STICKY;
     }
@@ -179,6 +180,8 @@ static const struct error { int code; const char *name, *text; } *describe(int c
         {E_NO_DEVICE, "cudaErrorNoDevice", "no CUDA-capable device is detected"},
         {E_DEVICE, "cudaErrorInvalidDevice", "invalid device ordinal"},
         {E_ASSERT, "cudaErrorAssert", "device-side assert triggered"},
+        {E_IN_CAPTURE, "cudaErrorStreamCaptureUnsupported", "operation not permitted when stream is capturing"},
+        {E_INVALIDATED, "cudaErrorStreamCaptureInvalidated", "operation failed due to a previous error during capture"},
         {-1, "cudaErrorNotSupported", "operation not supported (by simgpu)"},
     };
     const struct error *e = errors;
@@ -209,11 +212,8 @@ API int cudaStreamCreateWithFlags(int **stream) { return cudaStreamCreate(stream
 API int cudaStreamDestroy(int *stream) { ENTER(CONTEXT); free(stream); return OK; }
 API int cudaStreamGetPriority(int *stream, int *p) { ENTER(CONTEXT); *p = (uintptr_t)stream > 2 ? *stream : 0; return OK; }
 API int cudaDeviceGetStreamPriorityRange(int *least, int *greatest) { ENTER(CONTEXT); *least = 0; *greatest = -5; return OK; }
-API int cudaStreamIsCapturing(void *stream, int *status) { ENTER(CONTEXT); *status = 0; return OK; }
-API int cudaStreamGetCaptureInfo(void *stream, int *status) { return cudaStreamIsCapturing(stream, status); }
 API int cudaLaunchHostFunc(void *stream, void (*run)(void *), void *data) { ENTER(CONTEXT); run(data); return OK; }
 API int cudaThreadExchangeStreamCaptureMode() { return OK; }
-API int cudaStreamBeginCapture() { return fail(E_UNSUPPORTED); }
 TRIVIAL(cudaStreamSynchronize, SYNC)
 TRIVIAL(cudaStreamQuery, CONTEXT)
 TRIVIAL(cudaStreamWaitEvent, CONTEXT)
