@@ -31,6 +31,7 @@ class Levels(Record, frozen=True):
     device_used: int | None = None
     device_free: int | None = None
     off_beat: bool = False
+    pooled: int | None = None  # free blocks in private pools
 
 
 class Group(Part, frozen=True):

@@ -44,6 +44,7 @@ class OutOfMemory(Record, frozen=True):
     expandable: bool = False  # expandable segments are on
     number: int = 1  # in this run; when there are many, not all are recorded
     pooled_bytes: int = 0  # free blocks in the private pools of CUDA graphs and `MemPool`s
+    kept_cache: bool = False  # torch gave up without releasing it, as it does during a capture
 
 
 class Footprint(Record, frozen=True):

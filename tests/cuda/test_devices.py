@@ -233,6 +233,63 @@ def test_awkward_nvml_gives_a_note_and_the_rest(simulator, nvml, reason, device_
     assert (found["whole device"] is not None) == device_known
 
 
+@pytest.mark.parametrize("nvml", ["mps", "mig-slice", "mig-parent"])
+def test_nvml_finds_this_process_under_mps_and_on_its_mig_slice(simulator, nvml):
+    report = simulator.call(foreign_allocations, False, nvml=nvml)
+    assert kinds(report) == [("outside-allocator", "cuda:0")] and not notes(report, "nvml")
+    found = rungs(report)
+    assert found["this process"] == found["whole device"] == (256 + 2 + 240) * MIB
+
+
+@pytest.mark.parametrize("at", [(1, 2, 3, 4, 5), (1, 20, 21, 60, 99), (2, 26, 50, 74, 98)])
+def test_what_libraries_take_at_first_use_is_warm_up(simulator, at):
+    def body():
+        import simgpu_ctl
+
+        lumps = dict(zip(at, (66, 8, 8, 98, 70), strict=True))  # in MiB, as measured on an H100
+        block(1)
+        with watch() as scope:
+            for step in scope.steps(range(100)):
+                if step in lumps:
+                    simgpu_ctl.malloc(lumps[step] * MIB)
+        return scope.report.to_dict()
+
+    assert simulator.call(body, context="618MiB")["verdict"] == "clean"
+
+
+@pytest.mark.parametrize(
+    ("env", "switches", "on"),
+    [
+        ({"PYTORCH_ALLOC_CONF": "expandable_segments:True"}, [], None),  # some torch ignores it
+        (EXPANDABLE, ["expandable_segments:False"], False),
+        (EXPANDABLE, ["expandable_segments:False", "expandable_segments:True"], True),
+        ({}, ["expandable_segments:True", "garbage_collection_threshold:0.9"], None),
+        ({}, [], False),
+    ],
+)
+def test_the_settings_are_what_the_allocator_really_does(gpu, env, switches, on):
+    def body():
+        import os
+
+        import torch
+
+        from leakscope._model.cuda import Device
+        from leakscope._runfile import read_run
+
+        torch.cuda.init()
+        os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")  # too late
+        for switch in switches:
+            torch.cuda.memory._set_allocator_settings(switch)
+        with watch(out="run.leaks") as scope:
+            for _ in scope.steps(range(5)):
+                block(MIB)
+        (segment,) = torch.cuda.memory_snapshot()
+        return read_run(scope.paths[0]).last(Device).settings, segment["is_expandable"]
+
+    settings, really = gpu.call(body, env=env)
+    assert ("expandable_segments:True" in settings) == really and on in (None, really)
+
+
 def test_the_programs_own_nvml_stays_open(gpu):
     def body():
         import pynvml

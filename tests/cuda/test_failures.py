@@ -157,6 +157,29 @@ def test_empty_cache_indeed_does_not_cure_fragmentation(simulator):
     )
 
 
+def test_expandable_segments_that_are_on_are_not_advised_again(simulator):
+    env = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
+    done, report = run(simulator, FRAGMENTS, env=env)
+    assert report["failure"]["reason"] == "fragmentation"
+    (match,) = explain_log(io.BytesIO(done.stderr.encode()))
+    for advice in (" ".join(report["failure"]["advice"]), match.fix):
+        assert "on already" in advice and "expandable_segments:True" not in advice
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        "NCCL error: unhandled cuda error. Last error: Cuda failure 2 'out of memory'",
+        "cuFFT error: CUFFT_ALLOC_FAILED",
+        'NVML_SUCCESS == r INTERNAL ASSERT FAILED at "c10/cuda/CUDACachingAllocator.cpp":1165',
+    ],
+    ids=["nccl", "cufft", "nvml"],
+)
+def test_a_librarys_own_wording_gets_the_post_mortem(simulator, message):
+    source = leak(4).replace("150", "40") + f"raise RuntimeError({message!r})"
+    assert "`kept[*]`" in oom(simulator, source, "leak")["cause"]
+
+
 def test_free_blocks_in_a_private_pool_are_not_fragmentation(simulator):
     source = """
     pool = torch.cuda.MemPool()
@@ -197,7 +220,7 @@ def neighbour(mib):
 """
 
 
-@pytest.mark.parametrize("nvml", ["ok", "container"])
+@pytest.mark.parametrize("nvml", ["ok", "container", "wddm"])
 def test_another_process(simulator, nvml):
     source = NEIGHBOUR + textwrap.dedent("""
     train(model, optimizer, batch)
@@ -210,10 +233,10 @@ def test_another_process(simulator, nvml):
     """)
     failure = oom(simulator, source, "other-process", nvml=nvml, memory="2GiB")
     assert failure["step"] == 21
-    if nvml == "ok":
-        assert failure["figures"]["other processes"] == pytest.approx(1256 * MIB, rel=0.02)
-    else:
+    if nvml == "wddm":
         assert "other processes (estimate)" in failure["figures"]
+    else:
+        assert failure["figures"]["other processes"] == pytest.approx(1256 * MIB, rel=0.02)
 
 
 def test_another_library_in_this_process(simulator):
@@ -221,8 +244,15 @@ def test_another_library_in_this_process(simulator):
     assert "inside this process" in oom(simulator, source, "other-process")["cause"]
 
 
+def test_explain_knows_this_process_in_a_container(simulator):
+    source = "import simgpu_ctl; simgpu_ctl.malloc(3000 << 20); block(900)"
+    done, report = run(simulator, source, nvml="container", memory="4GiB")
+    assert "this process has" not in done.stderr and "inside this" in report["failure"]["cause"]
+    assert "This process holds 3.2 GiB" in explain_log(io.BytesIO(done.stderr.encode()))[0].cause
+
+
 def test_our_own_context_is_no_other_process_where_nvml_is_blind(simulator):
-    oom(simulator, "block(300)", "never-fitted", nvml="container", memory="512MiB")
+    oom(simulator, "block(300)", "never-fitted", nvml="mig", memory="512MiB")
 
 
 def test_no_room_for_a_context(simulator):

@@ -115,6 +115,8 @@ def test_a_history_of_pinned_memory_alone_is_left_alone(gpu):
         import torch
 
         memory = torch.cuda.memory
+        if "record_cuda" not in inspect.signature(memory._record_memory_history_impl).parameters:
+            return None
         torch.cuda.init()
         memory._record_memory_history(
             stacks="python", record_cuda=False, record_pinned_host_memory=True
@@ -122,7 +124,9 @@ def test_a_history_of_pinned_memory_alone_is_left_alone(gpu):
         loop(each_step=lambda _: torch.empty(100, pin_memory=True))
         return [entry["action"] for entry in memory._snapshot()["host_traces"]].count("alloc")
 
-    assert gpu.call(body) == STEPS
+    if (recorded := gpu.call(body)) is None:
+        pytest.skip("this torch keeps no history of pinned memory")
+    assert recorded == STEPS
 
 
 def test_reading_stacks_does_not_load_the_compiler(gpu):

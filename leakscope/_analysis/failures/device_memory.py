@@ -14,7 +14,13 @@ from statistics import median
 from leakscope._analysis.failures import culprits
 from leakscope._analysis.failures.logs import Sighting
 from leakscope._analysis.failures.savings import Budget
-from leakscope._analysis.failures.shortage import BLAMED_SHARE, Shortage
+from leakscope._analysis.failures.shortage import (
+    BLAMED_SHARE,
+    EXPANDABLE,
+    EXPANDED,
+    Shortage,
+    own_process,
+)
 from leakscope._model.failures import Failure, Footprint, OutOfMemory
 from leakscope._model.results import Finding
 from leakscope._model.run import Run
@@ -25,7 +31,6 @@ _STAGES = {
     "backward": " in backward",
     "optimizer": " in the optimizer's step",
 }
-_EXPANDABLE = "Set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True."
 _LIVE = "`empty_cache()` will not help: it frees no live tensor."
 _RECENT_STEPS = 20
 _LARGE_SHARE = 0.25
@@ -38,7 +43,7 @@ def judge(
 ) -> Failure:
     """`plain` is what the rules made of the message alone."""
     if oom is None:
-        return plain
+        return _without_counters(findings, plain, said)
     plain = replace(plain, step=oom.step + 1, at=oom.at or plain.at)
     shortage = _shortage(run, oom, said.figures)
     findings = [finding for finding in findings if finding.device == oom.device]
@@ -48,9 +53,26 @@ def judge(
     told = said.figures.get("requested", shortage.requested)
     case = _Case(run, findings, oom, shortage, told if told < GIB else shortage.requested)
     reason, cause, advice = case.verdict()
-    return replace(
-        plain, reason=reason, cause=cause, figures=case.figures(), advice=(*advice, *case.asides())
-    )
+    worded = tuple(map(said.compiled.rule.reword, [*advice, *case.asides()]))
+    return replace(plain, reason=reason, cause=cause, figures=case.figures(), advice=worded)
+
+
+def _without_counters(findings: Sequence[Finding], plain: Failure, said: Sighting) -> Failure:
+    """For a device such as MPS or XPU, of which there is only the walk and the message."""
+    leaks = [finding for finding in findings if finding.device != "cpu"]
+    if leaks and culprits.held(leaks) >= BLAMED_SHARE * said.figures.get("allocated", 0):
+        return _likely_leak(leaks, plain)
+    shortage = Shortage.from_message(said.figures)
+    obstacle = shortage.obstacle() if shortage else None
+    if obstacle is None and plain.step == 1 and "requested" in said.figures:
+        return replace(plain, reason="never-fitted")
+    return replace(plain, reason="other-process" if obstacle == "private-pool" else obstacle)
+
+
+def _likely_leak(leaks: list[Finding], plain: Failure) -> Failure:
+    clause, fix = culprits.blame(leaks)
+    cause = f"A leak most likely filled {leaks[0].device}: {clause}."
+    return replace(plain, reason="leak", cause=cause, advice=(fix,))
 
 
 def _without_figures(
@@ -60,16 +82,20 @@ def _without_figures(
     if said.name == "absurd":
         return replace(plain, reason="spike" if oom.step else "never-fitted")
     if findings and culprits.held(findings) >= BLAMED_SHARE * oom.total_bytes:
-        clause, fix = culprits.blame(findings)
-        cause = f"A leak most likely filled {oom.device}: {clause}."
-        return replace(plain, reason="leak", cause=cause, advice=(fix,))
+        return _likely_leak(findings, plain)
     if said.name == "driver-refused" and oom.reserved_bytes < BLAMED_SHARE * oom.total_bytes:
         cause = (
             f"{oom.device} was full, most likely with other processes: this program's torch held "
             f"{size(oom.reserved_bytes)} of its {size(oom.total_bytes)}."
         )
-        return replace(plain, reason="other-process", cause=cause)
-    return plain
+        return replace(plain, reason="other-process", cause=f"{plain.cause} {cause}")
+    rows = (
+        ("tensors", oom.allocated_bytes),
+        ("torch's cache", max(oom.reserved_bytes - oom.allocated_bytes - oom.pooled_bytes, 0)),
+        ("free in private pools", oom.pooled_bytes),
+        ("device total", oom.total_bytes),
+    )
+    return replace(plain, figures=tuple(row for row in rows if row[1]))
 
 
 def _shortage(run: Run, oom: OutOfMemory, told: dict[str, int]) -> Shortage | None:
@@ -77,7 +103,7 @@ def _shortage(run: Run, oom: OutOfMemory, told: dict[str, int]) -> Shortage | No
     free = told.get("free") if oom.free_bytes is None else oom.free_bytes
     if requested is None or free is None:
         return None
-    process = told.get("process") or None
+    process = own_process(told, oom.reserved_bytes)
     if process is None and (seen := _excess(run, oom.device, "process", "reserved")):
         process = oom.reserved_bytes + seen[-1]
     capped = oom.allowed_bytes is not None and oom.allowed_bytes < oom.total_bytes
@@ -142,7 +168,7 @@ class _Case:
             return self._leak(leaked)
         # Where no whole step has fitted yet, room for this one request would not have been enough.
         slight = untried and shortage.stranded < _LARGE_SHARE * shortage.reserved
-        if obstacle == "fragmentation" and not slight:
+        if obstacle == "fragmentation" and (self.oom.kept_cache or not slight):
             return self._fragmentation()
         if obstacle == "private-pool":
             return self._private_pool()
@@ -159,14 +185,15 @@ class _Case:
         if not self.leaks:
             return min(self._climb(), self.shortage.allocated)
         outside = culprits.held([each for each in self.leaks if each.kind == "outside-allocator"])
-        return outside + min(culprits.held(self.leaks) - outside, self.shortage.allocated)
+        inside = self.shortage.allocated + self.shortage.pooled
+        return outside + min(culprits.held(self.leaks) - outside, inside)
 
     def _rival(self, obstacle: str | None) -> float:
         """How large a leak must be to be blamed in spite of an obstacle."""
         shortage = self.shortage
         if obstacle is None or any(each.kind == "outside-allocator" for each in self.leaks):
             return 0
-        lost = shortage.pooled if obstacle == "private-pool" else shortage.stranded
+        lost = shortage.pooled / 2 if obstacle == "private-pool" else shortage.stranded
         if obstacle == "other-process":  # only what they took while we watched
             before = _excess(self.run, self.oom.device, "device_used", "reserved")
             lost = shortage.outside - before[0] if before else shortage.others
@@ -209,16 +236,22 @@ class _Case:
         return "leak", cause, [confirm, delay]
 
     def _fragmentation(self) -> Verdict:
+        if self.oom.kept_cache:
+            cause = (
+                f"{self.failed}. torch had {size(self.shortage.stranded)} more in its cache, but "
+                "releases none of it during a CUDA graph's capture or while a MemPool is in use."
+            )
+            before = "Free what you can, and call torch.cuda.empty_cache(), before that begins."
+            return "fragmentation", cause, [before]
         cause = (
             f"{self.failed}. The allocator held {size(self.shortage.stranded)} more that no tensor "
             "used, but in pieces too small for it, between live tensors."
         )
         advice = [
+            EXPANDED if self.oom.expandable else EXPANDABLE,
             "Pad batches to a few fixed shapes, and create long-lived tensors before the loop.",
             "`empty_cache()` will not help: torch released all it could before it gave up.",
         ]
-        if not self.oom.expandable:
-            advice.insert(0, _EXPANDABLE)
         return "fragmentation", cause, advice
 
     def _other_process(self) -> Verdict:
@@ -310,7 +343,7 @@ class _Case:
             if big := [each for each in holders if each[1] >= BLAMED_SHARE * shortage.allocated]:
                 cause += f" Largest: {culprits.listed(big)}."
         if shortage.obstacle() == "fragmentation" and not self.oom.expandable:
-            advice.append(f"{_EXPANDABLE} It could win back up to {size(shortage.stranded)}.")
+            advice.append(f"{EXPANDABLE} It could win back up to {size(shortage.stranded)}.")
         if not budget.trainable and not budget.frozen and self.oom.step == 0:
             advice.append(
                 "No step was seen to end. If the loop did run many times, mark its steps with "

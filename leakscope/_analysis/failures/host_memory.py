@@ -78,7 +78,9 @@ def judge(run: Run, findings: Sequence[Finding], plain: Failure, said: Sighting)
     if plain.kind == "open-files":
         return _open_files(history, plain)
     if plain.kind == "host-oom":
-        return _host_oom(history, plain, said.figures.get("requested"))
+        failure = _host_oom(history, plain, said.figures.get("requested"))
+        own_advice = said.name == "paging-file" and failure.reason != "leak"
+        return replace(failure, advice=plain.advice) if own_advice else failure
     if plain.kind == "worker-killed" and said.name != "worker-crashed":
         return _worker_killed(history, plain)
     return plain

@@ -22,7 +22,7 @@ from leakscope._analysis.failures.rules import (
     load_rules,
     phrases,
 )
-from leakscope._analysis.failures.shortage import Shortage
+from leakscope._analysis.failures.shortage import EXPANDABLE, EXPANDED, Shortage
 
 _BEHIND = 6000  # how much of a traceback a rule can look back on
 _AHEAD = 2000  # how far after its first words a message's details may stand
@@ -73,8 +73,9 @@ class Sighting:
             advice = rule.cases[_case(shortage)]
             derived = ("stranded", "others", "overhead", "room")
             fields = fields | {name: Bytes(getattr(shortage, name)) for name in derived}
+            fields["segments"] = _on_segments(fields)
         return [
-            Match(each.kind, fill(each.cause, fields), fill(each.fix, fields))
+            Match(each.kind, *(rule.reword(fill(part, fields)) for part in (each.cause, each.fix)))
             for each in (advice, rule.root)
             if each
         ]
@@ -108,6 +109,19 @@ def _case(shortage: Shortage) -> str:
     if shortage.crowded_from_within:
         return "outside-allocator"
     return "full"
+
+
+def _on_segments(fields: Fields) -> str:
+    if "expandable" in fields:
+        return EXPANDED
+    if "hinted" in fields:
+        return EXPANDABLE
+    if "reserved" in fields:  # the wording of torch 2.0 and before
+        return "Set PYTORCH_CUDA_ALLOC_CONF=max_split_size_mb:128."
+    return (
+        "The message does not propose expandable_segments. Recent torch leaves that out when "
+        "they are on already; if they are not, turn them on in PYTORCH_CUDA_ALLOC_CONF."
+    )
 
 
 def _recognise(blocks: Iterable[bytes], context: bytes = b"") -> list[Sighting]:
@@ -219,6 +233,10 @@ class _Scanner:
             if following := wording.pattern.search(self._text, start, end):
                 end = following.start()
         for wording in compiled.details:
-            if match := wording.pattern.search(self._text, start, end):
-                fields = wording.fields(match) | fields
+            for number, match in enumerate(wording.pattern.finditer(self._text, start, end)):
+                suffix = f"_{number}" if number else ""  # a list has `listed`, `listed_1` and so on
+                fields = {k + suffix: v for k, v in wording.fields(match).items()} | fields
+        for wording in compiled.earlier:
+            if above := wording.pattern.search(self._text, max(start - _BEHIND, 0), start):
+                fields = wording.fields(above) | fields
         return fields

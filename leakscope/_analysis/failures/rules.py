@@ -15,15 +15,16 @@ _FIELD = re.compile(r"\{(\w*)(?::(\w+))?\}")
 _PATTERNS = {
     "number": rb"-?\d{1,20}(?:\x01\d{1,20})?",  # a line may have been wrapped inside it
     "last": rb"-?\d{1,20}",
-    "size": rb"\d[\d.\x01]{0,24}(?:bytes|[KMGTPE]iB)",
+    "size": rb"\d[\d.\x01]{0,24}(?:bytes|[KMGTPE]i?B)",  # MPS has written GB for GiB
     "bytes": rb"\d[\d\x01]{0,24}",
     "shape": rb"\[[-\d,*\x01]{0,120}\]|\([\d,\x01]{0,120}\)|[\d\x01]{1,20}x[\d\x01]{1,20}",
     "device": rb"(?:cuda|mps|xpu|xla|npu|hpu)(?::\d{1,2})?|cpu|meta",
     "dtype": rb"Float|Double|Half|BFloat16|Int|Short|Char|Byte|Bool|Long",
+    "flag": rb"",
     "gap": rb".{0,160}?",
 }
 _DIGITS_TO_SPACES = bytes.maketrans(b"0123456789" + DIGIT_GAP, b" " * 11)
-_UNITS = (b"bytes", b"kib", b"mib", b"gib", b"tib", b"pib", b"eib")
+_UNITS = (b"bytes", b"kb", b"mb", b"gb", b"tb", b"pb", b"eb")
 
 
 class Bytes(int):
@@ -46,6 +47,8 @@ class Rule(Advice, frozen=True, forbid_unknown_fields=True):
     says: tuple[str, ...]
     name: str = ""
     details: tuple[str, ...] = ()
+    earlier: tuple[str, ...] = ()
+    swaps: dict[str, str] = {}
     match_case: bool = False
     traceback: tuple[str, ...] = ()
     not_after: str | None = None
@@ -53,6 +56,11 @@ class Rule(Advice, frozen=True, forbid_unknown_fields=True):
     symptom_of: tuple[str, ...] = ()
     root: Advice | None = None
     cases: dict[str, Advice] = {}
+
+    def reword(self, text: str) -> str:
+        for old, new in self.swaps.items():
+            text = text.replace(old, new)
+        return text
 
 
 @dataclass(frozen=True)
@@ -70,6 +78,7 @@ class CompiledRule:
     rule: Rule
     says: tuple[Wording, ...]
     details: tuple[Wording, ...]
+    earlier: tuple[Wording, ...]
     traceback: tuple[re.Pattern[bytes], ...]
     not_after: re.Pattern[bytes] | None
     before: re.Pattern[bytes] | None
@@ -78,16 +87,20 @@ class CompiledRule:
 @functools.cache
 def load_rules() -> tuple[CompiledRule, ...]:
     text = resources.files(__package__).joinpath("rules.toml").read_bytes()
+    tables = msgspec.toml.decode(text)["rule"]
+    named = {table.get("name"): table for table in reversed(tables)}
+    tables = [named[table.pop("like")] | table if "like" in table else table for table in tables]
     return tuple(
         CompiledRule(
             rule,
             tuple(_compile(wording, rule.match_case) for wording in rule.says),
             tuple(_compile(wording, False) for wording in rule.details),
+            tuple(_compile(wording, False) for wording in rule.earlier),
             tuple(re.compile(pattern.encode()) for pattern in rule.traceback),
             re.compile(f"(?:{rule.not_after})$".encode()) if rule.not_after else None,
             re.compile(rule.before.encode()) if rule.before else None,
         )
-        for rule in msgspec.toml.decode(text, type=dict[str, list[Rule]])["rule"]
+        for rule in msgspec.convert(tables, list[Rule])
     )
 
 
@@ -126,7 +139,8 @@ def _convert(text: bytes, kind: str) -> int | str:
     if kind == "bytes":
         return Bytes(text)
     if kind == "size":
-        power, unit = next(pair for pair in enumerate(_UNITS) if text.lower().endswith(pair[1]))
+        text = text.lower().replace(b"i", b"")
+        power, unit = next(pair for pair in enumerate(_UNITS) if text.endswith(pair[1]))
         whole, _, fraction = text[: -len(unit)].partition(b".")
         return Bytes(float(whole + b"." + fraction.replace(b".", b"")) * 1024**power)
     return text.decode().replace(",", ", ").replace(", )", ",)")

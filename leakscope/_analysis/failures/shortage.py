@@ -11,6 +11,18 @@ BLAMED_SHARE = 0.1
 # What is allowed for a CUDA context and torch's libraries: a fifth of the device, within these.
 _CONTEXT_BYTES = (400 * MIB, 1024 * MIB)
 _ROUNDING_BYTES = 16 * MIB  # a message gives GiB to two decimals
+EXPANDABLE = "Set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True."
+EXPANDED = "Expandable segments are on already."
+
+
+def own_process(known: Mapping[str, int], reserved: int) -> int | None:
+    """In a container torch does not know its own PID, and lists itself as "Process N".
+
+    It is then the smallest that is large enough for torch's reserve.
+    """
+    listed = (size for name, size in known.items() if name.startswith("listed"))
+    fitting = (size for size in listed if size and size >= reserved - _ROUNDING_BYTES)
+    return known.get("process") or min(fitting, default=None)
 
 
 @dataclass(frozen=True)
@@ -29,13 +41,14 @@ class Shortage:
         if not {"requested", "total", "free", "allocated"} <= known.keys():
             return None
         pooled = min(known.get("pooled", 0), known["allocated"])  # torch counts it as allocated
+        reserved = known.get("reserved", known["allocated"] + known.get("cached", 0))
         return cls(
             known["requested"],
             known["total"],
             known["free"],
             known["allocated"] - pooled,
-            known.get("reserved", known["allocated"] + known.get("cached", 0)),
-            known.get("process") or None,
+            reserved,
+            own_process(known, reserved),
             known.get("allowed"),
             pooled,
         )

@@ -13,14 +13,13 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import importlib
-import threading
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from leakscope._capture.base import segments
 from leakscope._capture.base.sensor import Recording, Sensor
 from leakscope._capture.cuda import allocator
 from leakscope._capture.cuda.allocator import C
@@ -69,36 +68,9 @@ class _Window:
                 torch.cuda.memory._record_memory_history(None)
 
 
-class _UnloadedInductor:
-    """Stands where `torch._inductor` would be, and is the real one to every other thread."""
-
-    def __init__(self) -> None:
-        self._thread = threading.get_ident()
-
-    def __getattr__(self, name: str) -> Any:
-        if threading.get_ident() == self._thread:
-            raise AttributeError(name)
-        return getattr(importlib.import_module("torch._inductor"), name)
-
-
-def _snapshot() -> dict[str, Any]:
-    """To word a Python stack, torch looks for Inductor's generated code, and the look imports it.
-
-    That takes 2 s and 50 MiB, and a program that has not loaded Inductor has no such code.
-    """
-    stand_in = _UnloadedInductor()
-    vars(torch).setdefault("_inductor", stand_in)
-    try:
-        take: Callable[[], dict[str, Any]] = torch.cuda.memory._snapshot
-        return take()
-    finally:
-        if vars(torch).get("_inductor") is stand_in:
-            del vars(torch)["_inductor"]
-
-
 def _history_is_on() -> bool:
     # The same switch serves the pinned allocator, whose history shows only by its entries.
-    return bool(C._cuda_isHistoryEnabled() or _snapshot().get("host_traces"))
+    return bool(C._cuda_isHistoryEnabled() or segments.snapshot(traces=True).get("host_traces"))
 
 
 class AllocationStackSensor(Sensor):
@@ -179,7 +151,7 @@ class AllocationStackSensor(Sensor):
     def _live_bytes(self, devices: set[str]) -> Counter[_Site]:
         owns = self.recording.user_code.owns
         found: Counter[_Site] = Counter({(device, None): 0 for device in devices})
-        for segment in _snapshot()["segments"]:
+        for segment in segments.snapshot()["segments"]:
             if (device := f"cuda:{segment['device']}") not in devices:
                 continue
             for block in segment["blocks"]:

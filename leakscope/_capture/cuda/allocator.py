@@ -30,32 +30,12 @@ def backend() -> str:
     return "uncached" if uncached and name == NATIVE else name
 
 
-def settings() -> str:
-    """The allocator's configuration. Only newer torch tells of changes made while running."""
-    latest = getattr(C, "_accelerator_getAllocatorSettings", str)()
-    names = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
-    initial = next((os.environ[name] for name in names if name in os.environ), "")
-    options = f"{initial},{latest}".replace(" ", "").split(",")
-    return ",".join(dict.fromkeys(filter(None, options)))
-
-
 def statistics(index: int) -> dict[str, Any] | None:
     try:
         found: dict[str, Any] = C._cuda_memoryStats(index)
     except RuntimeError:  # a pluggable allocator, or cudaMallocAsync on a dead context
         return None
     return found
-
-
-def free_in_private_pools(index: int) -> int:
-    """It lists every block, so it is for after a failure and not for every step."""
-    if backend() != NATIVE:
-        return 0
-    return sum(
-        segment["total_size"] - segment["allocated_size"]
-        for segment in torch.cuda.memory_snapshot()  # type: ignore[no-untyped-call]
-        if segment["device"] == index and any(segment["segment_pool_id"])
-    )
 
 
 def counters(stats: dict[str, Any] | None, native: bool) -> tuple[int | None, ...]:

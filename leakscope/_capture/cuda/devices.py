@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import os
 from dataclasses import dataclass
 
 import torch
 from msgspec.structs import replace
 
+from leakscope._capture.base import segments
 from leakscope._capture.base.sensor import Recording, Sensor, Survey
 from leakscope._capture.base.time_budget import TimeBudget
 from leakscope._capture.cuda import allocator
@@ -60,6 +62,14 @@ class _Watched:
         return self.record.cap_bytes
 
 
+def _segments() -> segments.Segments | None:
+    """Not while history is on: each reading would be entered in it, and word all its stacks."""
+    with contextlib.suppress(RuntimeError):
+        if allocator.backend() == allocator.NATIVE and not C._cuda_isHistoryEnabled():
+            return segments.read()
+    return None
+
+
 class DeviceSensor(Sensor):
     def __init__(self, recording: Recording) -> None:
         super().__init__(recording)
@@ -83,18 +93,21 @@ class DeviceSensor(Sensor):
 
     def on_snapshot(self, survey: Survey) -> None:
         self._discover()
+        # Off the beat the context may be dead, and this thread not the program's.
+        state = _segments() if self._watched and not survey.off_beat else None
         for watched in self._watched:
-            if not survey.off_beat:  # the context may be dead, and this thread not the program's
-                now = replace(
-                    watched.record, settings=allocator.settings(), cap_bytes=watched.cap()
-                )
+            if not survey.off_beat:
+                settings = state.settings if state else watched.record.settings
+                now = replace(watched.record, settings=settings, cap_bytes=watched.cap())
                 if now != watched.record:
                     watched.record = now
                     self.recording.emit(now)
             with self._allowance.spend():
                 levels = watched.read(survey.step)
             tensors = survey.live_bytes.get(levels.device, 0)
-            self.recording.emit(replace(levels, tensors=tensors, off_beat=survey.off_beat))
+            pooled = state.free_in_pools(watched.index) if state else None
+            levels = replace(levels, tensors=tensors, off_beat=survey.off_beat, pooled=pooled)
+            self.recording.emit(levels)
 
     def close(self, error: BaseException | None) -> None:
         self._watched.clear()
@@ -112,7 +125,7 @@ class DeviceSensor(Sensor):
                 properties.name,
                 properties.total_memory,
                 allocator.backend(),
-                allocator.settings(),
+                os.environ.get("PYTORCH_CUDA_ALLOC_CONF", "").replace(" ", ""),  # until it is read
             )
             self.recording.emit(record)
             self._nvml = self._nvml or Nvml(functools.partial(self.recording.notice, "nvml"))

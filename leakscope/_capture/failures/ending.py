@@ -35,12 +35,13 @@ class EndingSensor(Sensor):
         if not isinstance(error, Exception):
             return
         chain = _chain(error)
-        *causes, last = map(self._describe, chain)
+        *causes, last = described = [self._describe(link) for link in chain]
         at = next(filter(None, map(self._user_line, chain)), None)
         self.recording.emit(
             Raised(self.recording.step, last.type, last.message, at, last.frames, tuple(causes))
         )
-        if oom := next(filter(is_cuda_oom, reversed(chain)), None):
+        links = zip(reversed(chain), reversed(described), strict=True)
+        if oom := next((link for link, thrown in links if is_cuda_oom(link, thrown)), None):
             self._oom.record_fatal(oom, _stack(oom))
         elif not (isinstance(error, OSError) and error.errno == errno.EMFILE):  # it reads /proc
             owns = self.recording.user_code.owns

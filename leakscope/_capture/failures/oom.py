@@ -23,12 +23,13 @@ from typing import Any
 import torch
 from msgspec.structs import replace
 
+from leakscope._capture.base import segments
 from leakscope._capture.base.sensor import Recording, Sensor, Survey
 from leakscope._capture.base.usercode import is_ours
 from leakscope._capture.cuda import allocator
 from leakscope._capture.walk.inventory import take_inventory
 from leakscope._errors import warn
-from leakscope._model.failures import Footprint, OutOfMemory
+from leakscope._model.failures import Footprint, OutOfMemory, Thrown
 
 # A batch-size search catches a few errors, and a loop that skips long batches any number.
 _ALWAYS_RECORDED = 100
@@ -47,9 +48,14 @@ _listeners: weakref.WeakSet[OomSensor] = weakref.WeakSet()
 _attached = False
 
 
-def is_cuda_oom(error: BaseException) -> bool:
-    text = error.args[0] if error.args and type(error.args[0]) is str else ""
-    return isinstance(error, _cuda.OutOfMemoryError) or text.startswith("CUDA error: out of memory")
+def is_cuda_oom(error: BaseException, thrown: Thrown) -> bool:
+    """By the rules that the post-mortem will use, which know each library's wording."""
+    if not _cuda.is_initialized() or isinstance(error, OSError | MemoryError):
+        return False  # loading the rules takes memory and a file descriptor
+    from leakscope._analysis.failures.logs import recognise
+
+    said = recognise("", f"{thrown.type}: {thrown.message}")
+    return isinstance(error, _cuda.OutOfMemoryError) or bool(said and said.kind == "cuda-oom")
 
 
 def _attach() -> None:
@@ -90,7 +96,11 @@ class OomSensor(Sensor):
             stack = self._stack()
             record = self._measure(index, stack)
             self._latest = record = replace(
-                record, segment_bytes=segment, allowed_bytes=allowed, free_bytes=free
+                record,
+                segment_bytes=segment,
+                allowed_bytes=allowed,
+                free_bytes=free,
+                kept_cache=record.kept_cache or _cuda.is_current_stream_capturing(),
             )
             if record.number <= _ALWAYS_RECORDED or record.number >= 1.1 * self._recorded:
                 self._record()
@@ -106,8 +116,6 @@ class OomSensor(Sensor):
         # The step in which it happened may have been closed while the exception travelled.
         recent = latest is not None and latest.step >= self.recording.step - 1
         if not (recent and "Tried to allocate" in text and "1EB" not in text):
-            if not _cuda.is_initialized():
-                return
             named = _DEVICE_IN_MESSAGE.search(text)
             index = int(named[1]) if named else allocator.C._cuda_getDevice()
             lines = dict(traceback.walk_tb(error.__traceback__))
@@ -166,6 +174,7 @@ class OomSensor(Sensor):
             None,
         )
         _, allocated, reserved, *_ = allocator.counters(allocator.statistics(index), native=False)
+        state = segments.read()
         return OutOfMemory(
             self.recording.step,
             f"cuda:{index}",
@@ -174,9 +183,10 @@ class OomSensor(Sensor):
             reserved or 0,
             at=at,
             stage=_stage([frame for frame, _ in stack]),
-            expandable="expandable_segments:True" in allocator.settings(),
+            expandable="expandable_segments:True" in state.settings,
             number=self._latest.number + 1 if self._latest else 1,
-            pooled_bytes=allocator.free_in_private_pools(index),
+            pooled_bytes=state.free_in_pools(index),
+            kept_cache=state.has_free_segment(index),
         )
 
     def _record(self) -> None:
