@@ -62,7 +62,7 @@ def diagnose(run: Run) -> Diagnosis:
         accounts=accounts,
         growth_bytes=growth,
         unattributed_bytes={
-            device: total - sum(gain.sizes.get(device, 0) for gain in leaks if _is_counted(gain))
+            device: max(0, total - sum(g.sizes.get(device, 0) for g in leaks if _is_counted(g)))
             for device, total in growth.items()
         },
         failure=failure,

@@ -11,6 +11,9 @@ FORMAT_VERSION = 1
 ANY = "[*]"  # the label of any index or key
 FREE_LIST_BYTES = 2 << 20  # how much of `small_objects` CPython's free lists can come to hold
 LOOP_ITERATOR = "<loop iterator>"  # stands for a variable where only a `for` statement holds one
+# Forms of GPU memory that the allocator's count of requested bytes leaves out: the free blocks of a
+# private pool; memory that torch did not allocate; and such memory whose size is a guess, or 0.
+POOL, OUTSIDE, UNSIZED = UNCOUNTED = ("pool", "outside", "unsized")
 
 
 class Header(Part, frozen=True, omit_defaults=False):
@@ -76,7 +79,8 @@ class Tensors(Part, frozen=True):
     bytes: int  # storages charged here: each is charged once in a snapshot, at its real size
     used_bytes: int = 0  # how much of that the tensors themselves cover
     # "tensor"; "foreign", a tensor on memory that torch did not allocate; "pinned", one on
-    # page-locked memory; "array", an ndarray; "alias", an ndarray on a tensor's storage
+    # page-locked memory; "array", an ndarray; "alias", an ndarray on a tensor's storage; or one of
+    # UNCOUNTED
     form: str = "tensor"
     shared: bool = False  # in shared memory
     saved_by: str = ""  # within a graph: the type of the node that saves them

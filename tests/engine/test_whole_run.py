@@ -84,9 +84,10 @@ def test_a_returning_function_is_walked_and_its_variables_then_die_at_once():
 @pytest.mark.isolated
 @hears_returns
 def test_what_a_signal_handler_raises_during_that_walk_reaches_the_program():
-    def interrupt(frame, event, _):
-        if event == "call" and frame.f_code.co_name == "at_return":
-            signal.raise_signal(signal.SIGUSR1)
+    from leakscope._capture.between_steps import BetweenSteps
+
+    def interrupt(*_):  # not from a profile hook, which `sys.monitoring` keeps out of its callbacks
+        signal.raise_signal(signal.SIGUSR1)
 
     def time_out(*_):
         raise TimeoutError("the program's own")
@@ -94,7 +95,7 @@ def test_what_a_signal_handler_raises_during_that_walk_reaches_the_program():
     def main(scope):
         for _ in range(70):
             scope.step()
-        sys.setprofile(interrupt)
+        BetweenSteps.at_return = interrupt
 
     signal.signal(signal.SIGUSR1, time_out)
     with (

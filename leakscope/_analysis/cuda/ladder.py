@@ -29,7 +29,8 @@ def ladder(levels: Levels, device: Device | None) -> Ladder:
     """A level that is unknown passes the name of its gap on to the next one that is known."""
     pinned_down = None
     # Expandable segments report no split blocks, however fragmented they are.
-    countable = not (device and expandable(device))
+    # Those of private pools are among them, and are no fragmentation.
+    countable = not (device and expandable(device)) and not levels.pooled
     if countable and levels.allocated is not None and levels.inactive_split is not None:
         pinned_down = levels.allocated + levels.inactive_split
     # Each level: its name, its bytes, what lies above the last, and why it may lie below it.
@@ -48,7 +49,7 @@ def ladder(levels: Levels, device: Device | None) -> Ladder:
             "some requested blocks are freed, but still in use on another stream",
         ),
         ("in partly used segments", pinned_down, "fragmentation", ""),
-        ("reserved", levels.reserved, "cache", ""),
+        ("reserved", levels.reserved, "cache and private pools" if levels.pooled else "cache", ""),
         ("this process", levels.process, "context and foreign allocations", ""),
         ("whole device", levels.device_used, "other processes", ""),
     )

@@ -11,7 +11,7 @@ from leakscope._analysis.growth.counters import WINDOWS, DeviceCounter
 from leakscope._analysis.growth.gain import Gain, of_series
 from leakscope._analysis.series import trend
 from leakscope._analysis.series.snapshots import History
-from leakscope._model.records import DatasetSuspect
+from leakscope._model.records import OUTSIDE, DatasetSuspect
 from leakscope._units import MIB
 
 # A worker's malloc can take this much to settle, so less is a leak only if its dataset shows how.
@@ -91,7 +91,12 @@ def _outside(counter: DeviceCounter) -> Gain:
     for one in levels_of(history.run, device):
         if one.process is not None and one.reserved is not None:
             outside[one.step] = one.process - one.reserved
-    return _lumpy(counter, gain.OUTSIDE, outside)
+    if not any(held := history.walked_as(device, OUTSIDE)):
+        return _lumpy(counter, gain.OUTSIDE, outside)
+    # What the walk found there has a holder, and is known only at the snapshots.
+    walked = zip(history.steps, held, strict=True)
+    rest = {step: outside[step] - size for step, size in walked if step in outside}
+    return replace(_lumpy(counter, gain.OUTSIDE, rest), beside=max(held))
 
 
 def in_workers(history: History) -> list[Gain]:

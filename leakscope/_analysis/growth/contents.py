@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from leakscope._analysis.growth.paths import Growth
-from leakscope._model.records import Holding, Tensors
+from leakscope._model.records import OUTSIDE, POOL, UNSIZED, Holding, Tensors
 from leakscope._model.run import Run
 
 
@@ -19,6 +19,9 @@ class Contents:
     objects: int
     graph: int
     shared: int
+    pooled: int  # free blocks of private pools; part of `tensors`, like the next
+    outside: int  # GPU memory that torch did not allocate
+    unsized: int  # how many arrays on such memory do not tell their size
     aliased: int  # a tensor's storage under an ndarray, or the reverse
 
     @property
@@ -40,6 +43,9 @@ def contents(holdings: list[Holding]) -> Contents:
         objects=sum(holding.object_bytes for holding in holdings),
         graph=sum(map(graph_bytes, holdings)),
         shared=sum(group.bytes for group in groups if group.shared),
+        pooled=sum(group.bytes for group in groups if group.form == POOL),
+        outside=sum(group.bytes for group in groups if group.form in (OUTSIDE, UNSIZED)),
+        unsized=sum(group.count for group in groups if group.form == UNSIZED),
         aliased=sum(group.bytes for group in groups if group.form in ("alias", "foreign")),
     )
 

@@ -9,6 +9,7 @@ from statistics import median
 from leakscope._analysis.cuda.summary import headroom
 from leakscope._analysis.series import trend
 from leakscope._analysis.series.snapshots import History
+from leakscope._model.records import UNCOUNTED
 from leakscope._model.results import Timeline
 from leakscope._model.run import Run
 
@@ -24,6 +25,8 @@ class DeviceCounter:
         self.warm_up = max(1, min(WARM_UP_STEPS, history.last_step - 1))
         self.end = reading.steps[history.kept(reading.steps, reading.values) - 1]
         self._shared = [host.shm_bytes or 0 for host in history.hosts] if name == "heap" else []
+        if device != "cpu":
+            self._shared = history.walked_as(device, *UNCOUNTED)
 
     @property
     def precise(self) -> bool:
@@ -38,7 +41,7 @@ class DeviceCounter:
         return hosts[-1].available_bytes if hosts else None
 
     def level(self, step: int) -> int:
-        """For the host, shared memory too, which malloc does not see."""
+        """With what the counter does not see: shared memory, private pools and foreign arrays."""
         shared = trend.value_at(self.history.steps, self._shared, step) if self._shared else 0
         return round(trend.value_at(self.reading.steps, self.reading.values, step) + shared)
 

@@ -14,6 +14,7 @@ from leakscope._analysis.growth.gain import UNATTRIBUTED, UNWALKED, Gain, of_ser
 from leakscope._analysis.growth.paths import Growth
 from leakscope._analysis.series import trend
 from leakscope._analysis.series.trend import GIVEN_BACK, GROWING, UNKNOWN
+from leakscope._model.records import UNCOUNTED
 from leakscope._units import KIB
 
 # Pinned memory, and some extensions' own allocators, do not show in malloc's count. These counters
@@ -74,7 +75,7 @@ def _check(growth: Growth, counter: DeviceCounter) -> None:
     history, rate, seen = counter.history, growth.rates[counter.device], growth.steps[-1]
     shown = growth.steps[min(growth.onset + 1, len(growth.steps) - 1)]  # it may have begun then
     until = seen if growth.in_tail else min(seen, history.last_step)
-    if any(group.shared for holding in growth.holdings for group in holding.tensors):
+    if any(g.shared or g.form in UNCOUNTED for holding in growth.holdings for g in holding.tensors):
         return
     if (growth.estimated or not growth.has_graph) and counter.is_level(shown, until, rate):
         growth.references = not any(_confirms(counter, name, shown, rate) for name in _WITNESSES)

@@ -12,6 +12,7 @@ from leakscope._analysis.growth.grouping import gather
 from leakscope._analysis.growth.kind import Kind
 from leakscope._analysis.growth.paths import find_growth
 from leakscope._analysis.growth.spread import with_spread
+from leakscope._analysis.growth.unsized import sizes_arrays
 from leakscope._analysis.series.snapshots import History
 from leakscope._analysis.series.trend import GROWING
 
@@ -24,6 +25,7 @@ def measure(
         growths = with_spread(history, growths, device, counters.get(device))
     for counter in counters.values():
         gains += [*reconcile(growths, counter), *beyond(counter)]
+    gains = [gain for gain in gains if not sizes_arrays(gain, growths)]
     alike = defaultdict(list)
     for growth in growths:  # library state that is not the leak is part of the unattributed gain
         if growth.shape == GROWING or growth.path not in history.library:

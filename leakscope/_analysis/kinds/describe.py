@@ -10,7 +10,7 @@ from leakscope._analysis.growth.paths import Growth
 from leakscope._analysis.kinds.graphs import GROWING_GRAPH
 from leakscope._analysis.kinds.objects import HOST_OBJECTS
 from leakscope._model.base import Location
-from leakscope._model.records import Graph, Holding, Tensors
+from leakscope._model.records import OUTSIDE, POOL, UNSIZED, Graph, Holding, Tensors
 from leakscope._model.results import Link
 from leakscope._units import plural, size
 
@@ -52,6 +52,8 @@ def holder_detail(suspect: Suspect, unit: str) -> str:
 
 
 def looks(group: Tensors) -> str:
+    if group.form in (POOL, UNSIZED):
+        return "private pool" if group.form == POOL else "GPU array"
     shape = "of several shapes" if group.shape is None else ", ".join(map(str, group.shape))
     return f"{group.dtype} {shape}" if group.shape is None else f"{group.dtype}[{shape}]"
 
@@ -102,13 +104,16 @@ def keeps(suspect: Suspect, device: str, unit: str) -> str:
         age = max(1, lead.steps[-1] - lead.first_step + 1)
         return f"per {unit}, " + _graph_keeps(holding.graph, age, device)
     entry = f"{size(lead.sizes[-1][device] / max(1, lead.items or 1))}"
+    if group is not None and group.form in (POOL, UNSIZED):
+        what = "a private pool with its tensors" if group.form == POOL else "GPU memory"
+        return f"{'per entry' if lead.items else 'now'}, {entry}: {what}"
     if group is None or suspect.kind.stops_at_entry:
         if lead.items is None:
             return f"one object, now {entry}"
         inside = f"; largest part: {looks(group)}" if group and group.bytes else ""
         return f"per entry, {entry}{inside}"
     count = max(1, group.count)
-    noun = "ndarray" if group.form in ("array", "alias") else "tensor"
+    noun = {"array": "ndarray", "alias": "ndarray", OUTSIDE: "array"}.get(group.form, "tensor")
     elsewhere = f" on {group.device}" if group.device != device else ""
     value = f"one {looks(group)} {noun}{elsewhere} ({size(group.used_bytes / count)})"
     if lead.items is None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from leakscope._analysis.cuda.ladder import expandable, setting
 from leakscope._analysis.growth.gain import Gain
+from leakscope._analysis.kinds import pools
 from leakscope._analysis.kinds.figures import finding_of
 from leakscope._model.cuda import Device
 from leakscope._model.results import Finding
@@ -28,6 +29,8 @@ def in_malloc(gain: Gain) -> Finding:
 
 
 def in_reserve(gain: Gain) -> Finding:
+    if finding := pools.unheld(gain):
+        return finding
     cards = {card.device: card for card in gain.history.run.all(Device)}
     return finding_of(
         gain,

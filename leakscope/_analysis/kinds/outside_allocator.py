@@ -1,10 +1,22 @@
 """Device memory that the process takes from the driver, past torch's allocator."""
 
 from leakscope._analysis.growth.gain import Gain
+from leakscope._analysis.growth.kind import Kind
 from leakscope._analysis.kinds.figures import finding_of
+from leakscope._analysis.kinds.objects import BOUND_IT
 from leakscope._model.results import Finding
 
 OUTSIDE_ALLOCATOR = "outside-allocator"
+FOREIGN_ARRAYS = Kind(
+    name=OUTSIDE_ALLOCATOR,
+    matches=lambda held: 2 * held.outside > held.buffers or (held.unsized > 0 and not held.buffers),
+    summary="{container} keeps gathering GPU arrays that torch's allocator does not know of",
+    advice=lambda _: (
+        f"Stop it from growing: {BOUND_IT}. Copy to the host what you need later; a slice keeps "
+        "its whole array. empty_cache() cannot free another library's memory."
+    ),
+    by_design=True,
+)
 
 
 def finding(gain: Gain) -> Finding:

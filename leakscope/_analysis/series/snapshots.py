@@ -53,6 +53,7 @@ class History:
         self.library: set[int] = set()  # paths that are walked only once a search has found them
         self.between: set[int] = set()  # paths that changed between two steps, as in a validation
         self.changes: Counter[int] = Counter()
+        self._forms: set[str] = set()
         self.children: defaultdict[int | None, list[int]] = defaultdict(list)
         for path in run.paths.values():
             self.children[path.parent].append(path.id)
@@ -65,6 +66,7 @@ class History:
         for index, (snapshot, holdings) in enumerate(run.snapshots()):
             changed = [holding.path for holding in snapshot.changed]
             self.changes.update(changed)
+            self._forms.update(group.form for each in snapshot.changed for group in each.tensors)
             tail = index > last and snapshot.step == self.last_step
             if index in chosen:
                 self._keep(snapshot.step, snapshot, holdings)
@@ -95,6 +97,22 @@ class History:
         self.snapshots.append(snapshot)
         self.holdings.append(dict(holdings))
         self.walked.append(walked)
+
+    def walked_as(self, device: str, *forms: str) -> list[int]:
+        """At each snapshot, the part of `walked` that is in these forms."""
+        return [
+            sum(
+                group.bytes
+                for holding in holdings.values()
+                for group in holding.tensors
+                if group.form in forms
+                and group.device == device
+                and holding.path not in self.library
+            )
+            if self._forms.intersection(forms)
+            else 0
+            for holdings in self.holdings
+        ]
 
     def reading(self, channel: str) -> Reading:
         """A counter at each row, and then at each snapshot of the tail."""

@@ -22,6 +22,7 @@ from leakscope._capture.base.step_hooks import StepHook
 from leakscope._capture.base.torch_private import set_eval_frame, uncompiled
 from leakscope._capture.base.usercode import UserCode
 from leakscope._capture.base.warning_filter import WarningFilter
+from leakscope._capture.steps.cuda_graphs import CudaGraphs
 from leakscope._capture.steps.forward_calls import ForwardCalls
 from leakscope._capture.steps.interludes import Surplus
 from leakscope._capture.steps.loader_hook import loader_patch
@@ -129,6 +130,7 @@ class StepDetector:
         self._extra_calls, self._extra_batches = Surplus(), Surplus()
         self._loading_at = -1  # the step after which a DataLoader counts the batches
         self._hook_calls, self._began = 0, perf_counter()
+        self._graphs = CudaGraphs(self._count_optimizer, self._before_replay, listener.fail)
         self._bell = _Bell()
         self._optimizer_hook: Any = None
         self._forward_hook: Any = None
@@ -142,6 +144,7 @@ class StepDetector:
         loader_patch.add(self)
         request_patch.add(self)
         self._bell.rope = _Rope(self._shielded(self._count_optimizer), self._bell)
+        self._graphs.open()
         self._optimizer_hook = StepHook(self._shielded(self._after_optimizer, self._bell))
         self._forward_hook = torch.nn.modules.module.register_module_forward_pre_hook(
             self._shielded(self._before_forward)
@@ -184,6 +187,7 @@ class StepDetector:
         request_patch.remove(self)
         self.promote(EXPLICIT)
         self._drop_forward_hook()
+        self._graphs.close()
 
     def _drop_forward_hook(self) -> None:
         hook, self._forward_hook = self._forward_hook, None  # two threads may get here at once
@@ -203,6 +207,8 @@ class StepDetector:
         self._count_optimizer(optimizer)
 
     def _count_optimizer(self, optimizer: object) -> None:
+        if self._graphs.puts_aside("optimizer", optimizer):
+            return
         self.promote(OPTIMIZER)
         if self.source > OPTIMIZER:
             return
@@ -215,14 +221,23 @@ class StepDetector:
     def _before_forward(self, module: object) -> None:
         if self.source == REQUEST:
             return
+        if self._graphs.capture is not None and self._graphs.puts_aside("module", module):
+            return
         if self.source > FORWARD:
             self._notice_interlude(module)
         elif self._forward_calls.counts(module, sys._getframe(2)):
-            for _ in range(self._model.steps_for(module)):
-                if self.unfinished:
-                    self.unfinished = False  # `--steps` may end the program here
-                    self._listener.detected(FORWARD)
-                self.unfinished = True
+            self._count_forward(module)
+
+    def _before_replay(self, subject: object) -> None:
+        if self.source <= FORWARD and self._forward_calls.counts(None, sys._getframe(1)):
+            self._count_forward(subject)
+
+    def _count_forward(self, subject: object) -> None:
+        for _ in range(self._model.steps_for(subject)):
+            if self.unfinished:
+                self.unfinished = False  # `--steps` may end the program here
+                self._listener.detected(FORWARD)
+            self.unfinished = True
 
     def _notice_interlude(self, module: object) -> None:
         step = self._listener.step

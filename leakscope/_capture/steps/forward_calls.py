@@ -31,9 +31,10 @@ class ForwardCalls:
         self._in_this_call = 0
 
     def counts(self, module: object, hook_caller: FrameType) -> bool:
+        """`module` is None for the replay of a CUDA graph, which has no call of its own."""
         frame: FrameType | None = hook_caller
         inner = entry = None  # `entry` is what the user's code called
-        calls, in_forward = 0, False
+        calls, in_forward = int(module is None), False
         while frame is not None:
             code = frame.f_code
             calls += code is _MODULE_CALL
@@ -45,9 +46,10 @@ class ForwardCalls:
             inner, frame = frame, frame.f_back
         # `model.forward(x)` skips the hooks, so a layer must stand for the model. One with no
         # state, such as an activation, is often called many times in a pass.
-        state = vars(module)
-        if in_forward and not (state.get("_parameters") or state.get("_modules")):
-            return False
+        if in_forward and module is not None:
+            state = vars(module)
+            if not (state.get("_parameters") or state.get("_modules")):
+                return False
         return entry is None or self._is_first_of(entry)
 
     def _is_first_of(self, call: FrameType) -> bool:

@@ -23,6 +23,7 @@ import torch
 
 from leakscope._capture.base.torch_private import TensorBase
 from leakscope._capture.base.usercode import UserCode
+from leakscope._capture.walk.device_objects import holds_device_memory
 
 _vars_of = type.__dict__["__dict__"].__get__
 _mro_of = type.__dict__["__mro__"].__get__
@@ -100,6 +101,7 @@ class Layout:
     opaque: bool
     role: str
     hub: bool  # it leads to process-wide state, so it is entered only when a search points there
+    on_device: bool  # it holds GPU memory, and is no tensor
     alive: weakref.ref[type] | None = None
 
 
@@ -177,6 +179,8 @@ class Layouts(dict[int, Layout]):
             opaque=form is Form.NATIVE
             and any("." in each and each.partition(".")[0] not in _KNOWN for each in natives),
             hub=any(class_name(base) in _HUBS for base in bases),
+            on_device=form in (Form.INSTANCE, Form.NATIVE)
+            and holds_device_memory(bases, {key for key, _ in members if type(key) is str}),
             role="exception" if failed or cls is types.TracebackType else "",
         )
 

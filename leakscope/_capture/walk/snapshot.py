@@ -20,7 +20,7 @@ from leakscope._capture.walk.references import Layouts
 from leakscope._capture.walk.roots import Roots
 from leakscope._capture.walk.storages import summarise
 from leakscope._capture.walk.walker import MOST_OBJECTS, Sighting, Walker
-from leakscope._model.records import Holding, Snapshot
+from leakscope._model.records import UNCOUNTED, Holding, Snapshot
 from leakscope._options import Options
 
 
@@ -72,7 +72,7 @@ class Snapshotter:
             for group in (*holding.tensors, *(graph.saved if graph else ())):
                 if group.shared:
                     found.shared_bytes += group.bytes
-                else:
+                elif group.form not in UNCOUNTED:
                     found.walked_bytes[group.device] += group.bytes
         return found
 
@@ -117,7 +117,7 @@ class Snapshotter:
         for holding in found.holdings.values():
             saved = holding.graph.saved if holding.graph else ()
             for group in (*holding.tensors, *saved):
-                if group.form != "array":
+                if group.form != "array" and group.form not in UNCOUNTED:
                     live = survey.live_bytes.get(group.device, 0)
                     survey.live_bytes[group.device] = live + group.bytes
             for group in saved:

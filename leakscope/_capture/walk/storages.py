@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import functools
 import mmap
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from leakscope._capture.base import racy_reads
+from leakscope._capture.base import racy_reads, segments
 from leakscope._capture.base.faults import from_signal_handler
 from leakscope._capture.base.torch_private import TensorBase, getter, is_tensor_type, storage_users
-from leakscope._model.records import Tensors
+from leakscope._capture.walk import device_objects
+from leakscope._model.records import OUTSIDE, Tensors
 
 _C: Any = torch._C
 _Storage: Any = _C.StorageBase
@@ -46,7 +48,7 @@ class Look(NamedTuple):
 class Block(NamedTuple):
     """One storage, as seen through one tensor or ndarray."""
 
-    key: int
+    key: Any
     bytes: int
     used: int
     look: Look
@@ -92,7 +94,11 @@ def _of_tensor(tensor: Any, skipped: set[str]) -> list[Block]:
         shape = racy_reads.shape(tensor)
         used = TensorBase.numel(tensor) * TensorBase.element_size(tensor)
         found = _of_storage(storage, _name(_dtype(tensor)), shape, used)
-        if found and found[0].look.form == "foreign" and _is_pinned(tensor):
+        if (
+            found
+            and (found[0].look.device, found[0].look.form) == ("cpu", "foreign")
+            and _is_pinned(tensor)
+        ):
             return [found[0]._replace(look=found[0].look._replace(form="pinned"))]
         return found
     except (KeyError, RuntimeError, TypeError) as error:
@@ -124,6 +130,8 @@ def _of_storage(
         shared = _Storage.is_shared(storage)
         if not shared and not _Storage.resizable(storage):
             form = "foreign"
+    elif device.startswith("cuda") and not _Storage.resizable(storage):
+        form = "foreign"
     look = Look(device, dtype, shape, form, shared)
     return [Block(storage._cdata, size, size if used is None else min(used, size), look)]
 
@@ -169,14 +177,34 @@ class Ledger:
 
     def __init__(self) -> None:
         self.skipped: set[str] = set()
-        self._payers: dict[int, object] = {}
+        self._payers: dict[object, object] = {}
         self._alive: list[object] = []  # a key is an address, which a freed object gives up
+        self._segments = functools.cache(segments.read)
 
     def copy(self) -> Ledger:
         """It must not outlive this one, which keeps the addresses in use."""
         other = Ledger()
-        other._payers = dict(self._payers)
+        other._payers, other._segments = dict(self._payers), self._segments
         return other
+
+    def _blocks(self, obj: Any) -> list[Block]:
+        """On a GPU, the allocator's segments tell whose memory it is."""
+        if not issubclass(type(obj), (TensorBase, _Storage, _Array)):
+            return [
+                Block(key, size, used, Look(f"cuda:{index}", dtype, shape, form, False), False)
+                for key, index, size, used, form, dtype, shape in device_objects.parts(
+                    obj, self._segments()
+                )
+            ]
+        found = blocks(obj, self.skipped)
+        if len(found) != 1 or (look := found[0].look).form != "foreign" or look.device == "cpu":
+            return found
+        if is_tensor_type(type(obj)) and _C._has_storage(obj) and self._segments().known:
+            address = _C._data_address(obj)
+            if address and not self._segments().contains(address):
+                outside = look._replace(form=OUTSIDE)
+                return [found[0]._replace(key=address, look=outside, is_storage=False)]
+        return [found[0]._replace(look=look._replace(form="tensor"))]
 
     def charge(
         self, obj: Any, groups: Groups, payer: object, weight: float, saved_by: str = ""
@@ -184,7 +212,7 @@ class Ledger:
         """Add `obj` to `groups`. Returns who had been charged for it before, if anyone, or BUSY."""
         earlier = None
         self._alive.append(obj)
-        found = blocks(obj, self.skipped)
+        found = self._blocks(obj)
         if not found and BUSY in self.skipped:
             return BUSY
         for key, size, used, look, is_storage in found:

@@ -24,6 +24,7 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter
 from leakscope._capture.base import racy_reads
 from leakscope._capture.base.faults import from_signal_handler
 from leakscope._capture.base.torch_private import getter
+from leakscope._capture.walk.device_objects import INTERFACE
 from leakscope._capture.walk.long_containers import Stretch, sample
 from leakscope._capture.walk.path_tree import PathNode, PathTree, Tally
 from leakscope._capture.walk.references import (
@@ -90,7 +91,7 @@ class Walker:
         self._classes: dict[int, type] = {}
         self.tallies: dict[PathNode, Tally] = {}
         self.owners: dict[PathNode, object] = {}  # the code or namespace that a root belongs to
-        self.buffers: list[Sighting] = []  # tensors, storages and ndarrays, at every sighting
+        self.buffers: list[Sighting] = []  # tensors, storages, arrays and pools, at every sighting
         self.modules: list[Sighting] = []
         self.optimizers: list[Sighting] = []
         self.loaders: list[Sighting] = []
@@ -169,7 +170,7 @@ class Walker:
                 self.seen.add(id(obj))
                 parent.object_bytes += weight * (layout.size(obj) + 15 & ~15)
             return
-        buffer = form is Form.TENSOR or form is Form.ARRAY
+        buffer = form is Form.TENSOR or form is Form.ARRAY or layout.on_device
         if not buffer and (id(obj) in self.seen or self._is_dull(obj, layout)):
             return
         above = parent.place
@@ -193,7 +194,7 @@ class Walker:
         form = layout.form
         if len(tally.objects) < _KEPT_FOR_PROBES:
             tally.objects.append(obj)
-        if form is Form.TENSOR or form is Form.ARRAY or form is Form.STORAGE:
+        if form is Form.TENSOR or form is Form.ARRAY or form is Form.STORAGE or layout.on_device:
             self.buffers.append((obj, tally, weight))
         if form is Form.INSTANCE or form is Form.NATIVE or form is Form.FUNCTION:
             hops = 0 if layout.users else hops + 1
@@ -248,6 +249,8 @@ class Walker:
         if namespace is not None and issubclass(type(namespace), dict) and dict.__len__(namespace):
             self.seen.add(id(namespace))
             tally.object_bytes += weight * (dict.__sizeof__(namespace) + 16)
+            if not layout.on_device and dict.__contains__(namespace, INTERFACE):
+                self.buffers.append((obj, tally, weight))
             if layout.form is Form.MODULE:
                 self._module(namespace, tally, weight, hops)
             elif layout.form is Form.INSTANCE or layout.form is Form.NATIVE:
@@ -255,7 +258,7 @@ class Walker:
             else:
                 self._named(list(dict.items(namespace)), tally, weight, hops)
         if layout.form is Form.NATIVE:
-            tally.opaque |= layout.opaque
+            tally.opaque |= layout.opaque or layout.on_device
             known = {id(value) for _, value in named} | {id(type(obj)), id(namespace)}
             if issubclass(type(namespace), dict):
                 known.update(map(id, dict.values(namespace)))  # type: ignore[arg-type]
