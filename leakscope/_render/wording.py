@@ -118,7 +118,9 @@ def span(diagnosis: Diagnosis) -> str:
 
 def counted(diagnosis: Diagnosis) -> str:
     """What a step was, as in "optimizer step"."""
-    return diagnosis.unit if diagnosis.step_unit in ("step", "explicit step") else diagnosis.step_unit
+    return (
+        diagnosis.unit if diagnosis.step_unit in ("step", "explicit step") else diagnosis.step_unit
+    )
 
 
 def time_left(finding: Finding, diagnosis: Diagnosis) -> str:

@@ -16,7 +16,7 @@ from leakscope._scope import Scope
 from leakscope._units import size
 from leakscope.integrations._pins import Pin, find_pins, release
 
-_HOW_TO_RELEASE = "Run `%leakscope release` to clear the output history and the last traceback."
+_HOW_TO_RELEASE = "Run %leakscope release to clear the output history and the last traceback."
 _MOST_PINS = 6
 
 

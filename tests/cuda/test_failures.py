@@ -82,7 +82,7 @@ def leak(mib, fixed=False):
 def test_a_leak_is_blamed_with_its_holder(simulator, allocator):
     env = {"PYTORCH_CUDA_ALLOC_CONF": allocator} if allocator else {}
     failure = oom(simulator, leak(12), "leak", env=env)
-    assert "`kept[*]`" in failure["cause"]
+    assert "kept[*]" in failure["cause"]
     assert 55 < failure["step"] <= 64
     assert "only put it off" in failure["advice"]
 
@@ -115,7 +115,7 @@ for step in range(60):
 def test_a_spike_is_blamed_with_its_line_and_tensors(simulator, logged):
     failure = oom(simulator, SPIKE.replace("LOGGED", str(logged)), "spike")
     assert (failure["step"], failure["at"]["source"]) == (41, "return torch.empty_like(scores)")
-    assert "400 MiB in `scores` (float32[10240, 10240])" in failure["cause"]
+    assert "400 MiB in scores (float32[10240, 10240])" in failure["cause"]
     figures = failure["figures"]
     assert figures.pop("failed request") == 400 * MIB
     assert figures.pop("device total") == sum(figures.values()) == 1024 * MIB
@@ -131,7 +131,7 @@ def test_a_failure_in_backward_has_the_line_that_began_it(simulator):
     failure = oom(simulator, source, "spike")
     assert failure["at"]["source"] == "wide[:4].sum().backward()"
     assert "in backward" in failure["cause"]
-    assert "`wide`" in failure["cause"]
+    assert "wide" in failure["cause"]
 
 
 FRAGMENTS = """
@@ -146,7 +146,7 @@ def test_fragmentation(simulator):
     failure = oom(simulator, FRAGMENTS, "fragmentation")
     assert failure["figures"]["cached but unusable"] == pytest.approx(630 * MIB, rel=0.04)
     assert "expandable_segments:True" in failure["advice"]
-    assert "`empty_cache()` will not help" in failure["advice"]
+    assert "empty_cache() will not help" in failure["advice"]
 
 
 def test_empty_cache_indeed_does_not_cure_fragmentation(simulator):
@@ -177,7 +177,7 @@ def test_expandable_segments_that_are_on_are_not_advised_again(simulator):
 )
 def test_a_librarys_own_wording_gets_the_post_mortem(simulator, message):
     source = leak(4).replace("150", "40") + f"raise RuntimeError({message!r})"
-    assert "`kept[*]`" in oom(simulator, source, "leak")["cause"]
+    assert "kept[*]" in oom(simulator, source, "leak")["cause"]
 
 
 def test_free_blocks_in_a_private_pool_are_not_fragmentation(simulator):

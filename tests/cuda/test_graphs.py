@@ -140,7 +140,7 @@ def test_a_shared_or_replaced_pool_is_no_leak(simulator, make):
 
 def test_kept_graphs_that_fill_the_device_are_a_leak(simulator):
     failure = run(simulator, KEPT, "graphed", 99, status=1, memory="1GiB")[0]["failure"]
-    assert failure["reason"] == "leak" and "`kept[*]`" in failure["cause"]
+    assert failure["reason"] == "leak" and "kept[*]" in failure["cause"]
 
 
 def test_pools_that_no_variable_holds_are_not_fragmentation(gpu):

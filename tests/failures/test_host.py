@@ -58,7 +58,7 @@ def test_kept_batches_fill_shared_memory(tmp_path, small_shm):
     failure = report["failure"]
     assert (done.returncode, failure["kind"], failure["reason"]) == (1, "shared-memory", "leak")
     assert "(32.0 MiB)" in failure["cause"]
-    assert "`audit[*]" in failure["cause"]
+    assert "audit[*]" in failure["cause"]
 
 
 def test_kept_batches_use_up_descriptors(tmp_path):
@@ -66,7 +66,7 @@ def test_kept_batches_use_up_descriptors(tmp_path):
     failure = report["failure"]
     assert (failure["kind"], failure["reason"]) == ("open-files", "leak")
     assert "(limit 128)" in failure["cause"]
-    assert "`audit[*]" in failure["cause"]
+    assert "audit[*]" in failure["cause"]
 
 
 def test_the_repaired_example_is_clean_with_its_numpy_indexing(tmp_path):
@@ -134,7 +134,7 @@ def test_a_leak_that_exhausts_the_address_space(tmp_path):
     """
     failure = fail(tmp_path, source)
     assert (failure["kind"], failure["reason"]) == ("host-oom", "leak")
-    assert "`kept[*]`" in failure["cause"]
+    assert "kept[*]" in failure["cause"]
 
 
 def test_sigkill_leaves_the_leak_in_the_run_file(tmp_path):
@@ -149,7 +149,7 @@ def test_sigkill_leaves_the_leak_in_the_run_file(tmp_path):
     """
     failure = fail(tmp_path, source)
     assert failure["kind"] == "killed"
-    assert "`kept[*]`" in failure["cause"]
+    assert "kept[*]" in failure["cause"]
 
 
 def test_the_bad_index_example_and_its_repair(tmp_path):

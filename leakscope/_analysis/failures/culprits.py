@@ -19,7 +19,7 @@ def held(findings: Sequence[Finding]) -> int:
 def blame(findings: Sequence[Finding]) -> tuple[str, str]:
     """A clause about the largest finding, and its fix."""
     finding = max(findings, key=lambda each: each.bytes_held)
-    who = f"`{finding.holder}`" if finding.holder else f"memory with no holder ({finding.kind})"
+    who = f"{finding.holder}" if finding.holder else f"memory with no holder ({finding.kind})"
     clause = f"{who} has gained {size(finding.bytes_held)} at {size(finding.bytes_per_step)} a step"
     if finding.stored_at:
         clause += f", from {finding.stored_at.file}:{finding.stored_at.line}"

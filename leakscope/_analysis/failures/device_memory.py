@@ -31,7 +31,7 @@ _STAGES = {
     "backward": " in backward",
     "optimizer": " in the optimizer's step",
 }
-_LIVE = "`empty_cache()` will not help: it frees no live tensor."
+_LIVE = "empty_cache() will not help: it frees no live tensor."
 _RECENT_STEPS = 20
 _LARGE_SHARE = 0.25
 
@@ -217,7 +217,7 @@ class _Case:
         return bool(reserved.high) and need <= max(reserved.high) * (1 + BLAMED_SHARE / 2)
 
     def _leak(self, leaked: int) -> Verdict:
-        delay = "A smaller batch would only put it off, and `empty_cache()` frees no leaked memory."
+        delay = "A smaller batch would only put it off, and empty_cache() frees no leaked memory."
         if self.leaks:
             clause, fix = culprits.blame(self.leaks)
             return (
@@ -250,7 +250,7 @@ class _Case:
         advice = [
             EXPANDED if self.oom.expandable else EXPANDABLE,
             "Pad batches to a few fixed shapes, and create long-lived tensors before the loop.",
-            "`empty_cache()` will not help: torch released all it could before it gave up.",
+            "empty_cache() will not help: torch released all it could before it gave up.",
         ]
         return "fragmentation", cause, advice
 
@@ -264,9 +264,9 @@ class _Case:
             )
         cause = f"{self.failed}. {who}; this program's tensors took {size(shortage.allocated)}."
         advice = [
-            "Find them with `nvidia-smi` (often an old notebook kernel, or every rank using GPU 0) "
+            "Find them with nvidia-smi (often an old notebook kernel, or every rank using GPU 0) "
             "and stop them, or choose a free device with CUDA_VISIBLE_DEVICES.",
-            "`empty_cache()` here cannot free another process's memory.",
+            "empty_cache() here cannot free another process's memory.",
         ]
         return "other-process", cause, advice
 
@@ -280,20 +280,20 @@ class _Case:
         advice = [
             "Look for another library on the GPU. TensorFlow and JAX take most of it at start-up "
             "unless told not to.",
-            "`empty_cache()` cannot free another library's memory.",
+            "empty_cache() cannot free another library's memory.",
         ]
         return "other-process", cause, advice
 
     def _private_pool(self) -> Verdict:
         """It too competes for the device as another process does."""
         cause = (
-            f"{self.failed}. Private pools, of CUDA graphs or a `MemPool`, hold "
+            f"{self.failed}. Private pools, of CUDA graphs or a MemPool, hold "
             f"{size(self.shortage.pooled)} that no tensor uses and no other request may."
         )
         advice = [
             "Delete the graphs and pools that are no longer needed, or let graphs share one pool "
-            "with `torch.cuda.graph(g, pool=...)`.",
-            "Neither `empty_cache()` nor expandable segments release a pool that is still alive.",
+            "with torch.cuda.graph(g, pool=...).",
+            "Neither empty_cache() nor expandable segments release a pool that is still alive.",
         ]
         return "other-process", cause, advice
 
@@ -307,7 +307,7 @@ class _Case:
             cause += f" New at that moment: {culprits.listed(new)}."
         advice = [
             "Find what is different in this step: a longer or larger input, or a new phase such as "
-            "evaluation without `torch.no_grad()`. Cap the input's size, or compute the failing "
+            "evaluation without torch.no_grad(). Cap the input's size, or compute the failing "
             "line in chunks.",
             *self.budget.estimates(self.shortage.capacity),
             _LIVE,
@@ -347,7 +347,7 @@ class _Case:
         if not budget.trainable and not budget.frozen and self.oom.step == 0:
             advice.append(
                 "No step was seen to end. If the loop did run many times, mark its steps with "
-                "`scope.steps(...)`, so that a leak can be told from this."
+                "scope.steps(...), so that a leak can be told from this."
             )
         return "never-fitted", cause, [*advice, _LIVE]
 
@@ -356,7 +356,7 @@ class _Case:
         if not self.shortage.capped:
             return []
         return [
-            "`set_per_process_memory_fraction` caps this process at "
+            "set_per_process_memory_fraction caps this process at "
             f"{size(self.shortage.capacity)} of the device's {size(self.shortage.total)}."
         ]
 

@@ -16,8 +16,8 @@ from leakscope._model.results import Finding
 from leakscope._model.run import Run
 from leakscope._units import plural, size
 
-_FEWER = "Lower `num_workers`, `prefetch_factor` or the batch size"
-_COPY = "Store `.clone()` or `.numpy().copy()` of what you keep from a batch."
+_FEWER = "Lower num_workers, prefetch_factor or the batch size"
+_COPY = "Store .clone() or .numpy().copy() of what you keep from a batch."
 # Workers fill their queues during the first steps; a failure by then is no sign of growth.
 _FILLING_STEPS = 3
 
@@ -92,7 +92,7 @@ def killed(run: Run, findings: Sequence[Finding]) -> Failure:
         "The process stopped without closing its run file, as after a signal from the kernel's OOM "
         "killer or a scheduler, or a crash in native code."
     )
-    advice = ["`dmesg` or the scheduler's log says which."]
+    advice = ["dmesg or the scheduler's log says which."]
     available, total = history.last("available_bytes"), history.last("total_bytes")
     if available is not None and total and available < BLAMED_SHARE * total:
         cause += f" Host memory was nearly full: {size(available)} left of {size(total)}."
@@ -121,7 +121,7 @@ def _shared_memory(history: _History, plain: Failure) -> Failure:
         ),
     )
     mount = "Shared memory" + (f" ({size(total)})" if total else "")
-    enlarge = "A larger mount (`docker run --shm-size`)"
+    enlarge = "A larger mount (docker run --shm-size)"
     delay = f"{enlarge} would only put it off."
     if history.shared:
         clause, fix = culprits.blame(history.shared)
@@ -143,7 +143,7 @@ def _shared_memory(history: _History, plain: Failure) -> Failure:
             f"{mount} cannot hold what the DataLoader's workers prepare ahead: workers x "
             f"prefetch_factor is {history.in_flight:,} batches{each}. No growth came before it."
         )
-        advice = (f"{_FEWER}. {enlarge} also cures it, as does `num_workers=0`.",)
+        advice = (f"{_FEWER}. {enlarge} also cures it, as does num_workers=0.",)
         return replace(plain, reason="never-fitted", cause=cause, advice=advice)
     if mapped and not early:
         cause = f"{plain.cause} This process's share was level, so look for others that use it."
@@ -154,7 +154,7 @@ def _shared_memory(history: _History, plain: Failure) -> Failure:
 def _open_files(history: _History, plain: Failure) -> Failure:
     limit = history.last("open_files_limit")
     ran_out = "The process ran out of file descriptors" + (f" (limit {limit:,})" if limit else "")
-    delay = "Raising `ulimit -n` would only put it off."
+    delay = "Raising ulimit -n would only put it off."
     if history.shared:
         clause, fix = culprits.blame(history.shared)
         cause = f"{ran_out}. Each tensor kept from a DataLoader worker holds one, and {clause}."
@@ -165,14 +165,14 @@ def _open_files(history: _History, plain: Failure) -> Failure:
             cause += " Shared memory rose with it, so tensors from DataLoader workers are kept."
             return replace(plain, reason="leak", cause=cause, advice=(_COPY, delay))
         cause += " Shared memory did not, so files or sockets are left open."
-        advice = ("Close them with `with`; /proc/PID/fd lists which they are.", delay)
+        advice = ("Close them, as a with block does; /proc/PID/fd lists which they are.", delay)
         return replace(plain, reason="leak", cause=cause, advice=advice)
     if history.in_flight and plain.step <= history.in_flight + _FILLING_STEPS:
         cause = (
             f"{ran_out} at once. Each tensor of each batch in flight takes one, and workers x "
             f"prefetch_factor is {history.in_flight:,} batches."
         )
-        advice = ("Collate each batch into fewer tensors, or raise `ulimit -n`.", f"{_FEWER}.")
+        advice = ("Collate each batch into fewer tensors, or raise ulimit -n.", f"{_FEWER}.")
         return replace(plain, reason="never-fitted", cause=cause, advice=advice)
     return plain
 

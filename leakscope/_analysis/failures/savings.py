@@ -83,7 +83,7 @@ class Budget:
         batch = self.working + self.request
         options = [(batch // 2, "halving the batch (with gradient accumulation)")]
         if not self.half_precision:
-            options.append((int(batch * 0.4), "mixed precision (`torch.autocast`)"))
+            options.append((int(batch * 0.4), "mixed precision (torch.autocast)"))
         if self.trainable:
             options.append((int(self.working * _CHECKPOINT_SHARE), "activation checkpointing"))
         if self.trains:
