@@ -10,6 +10,7 @@ import sys
 from leakscope._imports import ImportWatcher
 
 VARIABLE = "LEAKSCOPE_JOB"
+FIX_VARIABLE = "LEAKSCOPE_FIX"  # the folder of one run of `leakscope fix`
 FOLDER = os.path.join(os.path.dirname(__file__), "path")
 
 
@@ -29,6 +30,12 @@ _started = False
 
 def start() -> None:
     global _started
-    if VARIABLE in os.environ and not _started:
-        _started = True
+    if _started:
+        return
+    _started = True
+    if FIX_VARIABLE in os.environ:
+        from leakscope._fix.inside.process import join
+
+        join(os.environ[FIX_VARIABLE])
+    if VARIABLE in os.environ:
         watcher.install()

@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import json
 import os
+import signal
 import sys
 import textwrap
 from argparse import Namespace
@@ -33,6 +34,28 @@ def prepare_run(arguments: Namespace) -> Job | Command:
         words = arguments.program
         return Command(words, options, steps=steps, fail_on_leak=fail_on_leak, children=children)
     return Job(program, options, steps=steps, fail_on_leak=fail_on_leak, children=children)
+
+
+def fix(arguments: Namespace) -> int:
+    from leakscope._fix.command import find_and_prove
+    from leakscope._fix.orders import Task
+
+    if _settings.disabled():
+        raise LeakscopeError(f"{_settings.DISABLE_VARIABLE} is set; unset it to run fix")
+    if _settings.rank() is not None:
+        raise LeakscopeError("put fix before the launcher: leakscope fix torchrun ... SCRIPT")
+    options = _options(Program.from_words(arguments.program), arguments, out=None)
+    _settings.check_outputs(options)
+    for number in (signal.SIGTERM, signal.SIGHUP):  # so that the program is ended too
+        if signal.getsignal(number) == signal.SIG_DFL:
+            signal.signal(number, signal.default_int_handler)
+    task = Task(
+        tuple(arguments.program),
+        dataclasses.replace(options, clock=True),
+        steps=getattr(arguments, "steps", None),
+        children="no_children" not in arguments,
+    )
+    return find_and_prove(task, arguments.apply)
 
 
 def _options(program: Program, arguments: Namespace, **defaults: object) -> Options:
@@ -119,7 +142,7 @@ def demo(arguments: Namespace) -> int:
 
 
 BY_NAME: dict[str, Callable[[Namespace], int]] = {
-    command.__name__: command for command in (report, compare, explain, demo)
+    command.__name__: command for command in (fix, report, compare, explain, demo)
 }
 
 

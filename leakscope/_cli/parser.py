@@ -19,6 +19,7 @@ _EXAMPLES = {
     "": """\
   leakscope demo                          see a leak found, in a few seconds
   leakscope run train.py --epochs 3       watch a script, with no edit
+  leakscope fix train.py                  get a diff that is proved to cure its leaks
   leakscope report run.leaks -o run.html  turn a run file into a report
   leakscope explain job.log               find out why a job died""",
     "run": """\
@@ -31,6 +32,14 @@ _EXAMPLES = {
 
 Defaults come from [tool.leakscope] in the nearest pyproject.toml.
 The exit status is the program's own.""",
+    "fix": """\
+  leakscope fix train.py --epochs 1 > cure.patch
+  leakscope fix --apply --steps 200 -m package.train
+  leakscope fix bash train.sh
+
+The program is run several times, with all its side effects. Only a proved diff goes to
+standard output. The exit status is 0 if every leak is cured or there is none, 3 if a leak
+remains, and 4 if the runs cannot tell.""",
     "report": """\
   leakscope report run.leaks
   leakscope report run.leaks -o run.html -o run.png
@@ -52,7 +61,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def parse(words: Sequence[str]) -> argparse.Namespace:
-    """For `run`, `program` holds what would follow `python`, and a flag not given is absent."""
+    """For `run` and `fix`, `program` holds the words after the flags. One not given is absent."""
     top = _Parser(
         prog="leakscope",
         description="Find memory leaks in PyTorch programs: the holder, the line and the fix.",
@@ -75,6 +84,8 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
 
     run = command("run", "run a script or any command, and watch its memory")
     take_values = _add_run_flags(run)
+    fix = command("fix", "find an edit that cures each leak, and prove it by running it")
+    _add_fix_flags(fix)
     _add_report_flags(command("report", "rebuild the report from run files"))
     _add_compare_flags(command("compare", "show which leaks are new, faster or gone"))
     _add_explain_flags(command("explain", "explain an error message or a whole log"))
@@ -82,12 +93,13 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
 
     # DeepSpeed and torch.distributed.launch put the program's flag before our command.
     local_rank = list(takewhile(_LOCAL_RANK.fullmatch, words))
-    if list(words[len(local_rank) :][:1]) != ["run"]:
+    name = next(iter(words[len(local_rank) :]), "")
+    if (chosen := {"run": run, "fix": fix}.get(name)) is None:
         return top.parse_args(words)
     flags, program = _split(words[len(local_rank) + 1 :], take_values)
-    parsed = run.parse_args(flags, argparse.Namespace(command="run", program=program))
+    parsed = chosen.parse_args(flags, argparse.Namespace(command=name, program=program))
     if program in ([], ["-m"]):
-        run.error("name a script, a command, or -m and a module")
+        chosen.error("name a script, a command, or -m and a module")
     program[(first := 2 if program[0] == "-m" else 1) : first] = local_rank
     return parsed
 
@@ -120,7 +132,7 @@ def _add_run_flags(parser: argparse.ArgumentParser) -> set[str]:
             action="append",
             metavar="FILE",
             help=f"write FILE: {' '.join((RUN_SUFFIX, *REPORT_SUFFIXES))} (repeatable; "
-            "default: a new .leaks and .html under reports/)",
+            "by default `run` writes a new .leaks and .html under reports/)",
         ),
         add("--steps", type=_at_least_one, metavar="N", help="stop after N steps and report"),
         add(
@@ -180,6 +192,12 @@ def _add_run_flags(parser: argparse.ArgumentParser) -> set[str]:
         add("--quiet", action="store_true", help="print no alert and no summary"),
     ]
     return {flag for action in actions if action.nargs != 0 for flag in action.option_strings}
+
+
+def _add_fix_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--apply", action="store_true", help="write the proved edits to the files")
+    _add_run_flags(parser)
+    parser.usage = "leakscope fix [--apply] [OPTIONS] (SCRIPT | -m MODULE | COMMAND) [ARGS...]"
 
 
 def _add_report_flags(parser: argparse.ArgumentParser) -> None:

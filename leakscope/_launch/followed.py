@@ -8,6 +8,7 @@ import functools
 import multiprocessing.process
 import os
 import sys
+from collections.abc import Callable
 from typing import Any
 
 from leakscope import _boot, _settings
@@ -20,6 +21,7 @@ from leakscope._scope import Scope
 _LOADER_WORKER = "torch.utils.data._utils.worker"
 _FORKS_FOR_US = ("multiprocessing.", "subprocess")  # such a child is met later, or runs no Python
 _orders: Orders | None = None
+after_enough: list[Callable[[], None]] = []  # called once this process has taken its `--steps`
 
 
 def follow() -> None:
@@ -84,6 +86,8 @@ def _watch(orders: Orders) -> Scope | None:
         scope.close()
         orders.scratch.mkdir(0o700, exist_ok=True)
         orders.enough.touch()
+        for action in after_enough:
+            action()
 
     try:
         if run_file.parent == orders.scratch:

@@ -6,6 +6,7 @@ import builtins
 import glob
 import importlib.machinery
 import importlib.util
+import io
 import os
 import pkgutil
 import runpy
@@ -76,7 +77,7 @@ class Program:
             code = compiled.get_code("__main__")
         else:
             main.__loader__ = importlib.machinery.SourceFileLoader("__main__", file)
-            with open(file, "rb") as source:
+            with io.open_code(file) as source:
                 code = compile(source.read(), file, "exec", dont_inherit=True)
         assert code is not None
         exec(code, vars(main))

@@ -42,6 +42,7 @@ _REASONS = {
     "other-process": "something else held the memory",
     "never-fitted": "the job never fitted",
 }
+_UNPROVED = "The patch is not yet proved: leakscope fix SCRIPT proves it."
 _MOST_HOLDERS = 4
 _MOST_SPANS = 12
 
@@ -226,7 +227,8 @@ def _located(label: str, at: Location) -> Field:
 
 def fix_field(finding: Finding) -> Field:
     added = [Source(line, added=True) for line in added_lines(finding.patch or "")]
-    return Field("Fix", (*added, *field("", finding.fix).lines))
+    unproved = f" {_UNPROVED}" if finding.patch else ""
+    return Field("Fix", (*added, *field("", finding.fix + unproved).lines))
 
 
 def _ranks_field(finding: Finding, diagnosis: Diagnosis) -> Field:

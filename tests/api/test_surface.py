@@ -30,6 +30,7 @@ FLAGS = {
     "explain": "--json",
     "demo": "",
 }
+FLAGS["fix"] = FLAGS["run"] + " --apply"
 
 
 def members(cls):

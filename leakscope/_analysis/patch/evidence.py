@@ -35,7 +35,10 @@ def always_tensor(run: Run, edit: Edit) -> bool:
         if container and values:
             if _has_others(container, values, elsewhere):
                 return False
-            all_seen = snapshot.step >= run.steps and not (values.sampled or values.cut)
+            unfinished = snapshot.interlude is not None  # it may come within the last step
+            all_seen = snapshot.step + unfinished >= run.steps and not (
+                values.sampled or values.cut
+            )
     return not edit.sometimes_plain or (all_seen and _ran_to_its_end(run))
 
 

@@ -1,0 +1,1 @@
+"""`leakscope fix`: small edits, each proved or rejected by running the program with it."""

@@ -1,0 +1,125 @@
+"""Edits that make a container keep only what is read again."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+
+from leakscope._capture.source.syntax import called_name
+from leakscope._fix.candidates.leak import Candidate, Leak
+from leakscope._fix.candidates.reads import Read, reads_of
+from leakscope._fix.sources import Change, File, UnfitError
+
+_ADDS = ("append", "add", "extend", "update")
+_CACHE_SIZE = 32
+
+
+def additions(leak: Leak) -> list[tuple[File, ast.stmt, ast.expr]]:
+    """The storing statements that do nothing but add to a container, with that container."""
+    found: list[tuple[File, ast.stmt, ast.expr]] = []
+    for file, statement in leak.spots:
+        match statement:
+            case ast.Assign(targets=[ast.Subscript(value=container)]):
+                found.append((file, statement, container))
+            case ast.Expr(ast.Call(ast.Attribute(container, method))) if method in _ADDS:
+                found.append((file, statement, container))
+    return found
+
+
+def unread_entries(leak: Leak) -> Iterator[Candidate]:
+    changes, parts = [], []
+    for file, statement, container in additions(leak):
+        if (reads := reads_of(leak, file, container)) is None:
+            return
+        changes += _trimmed(file, statement, file.text(container), reads)
+        parts += [container, *(tail for read in reads if (tail := read.tail))]
+    # Code that is not the user's, such as a base class or pickle, may get at an attribute.
+    shared = any(isinstance(node, ast.Attribute) for part in parts for node in ast.walk(part))
+    title = "drop the entries that are never read again"
+    yield Candidate(title, changes, lossy=True, needs_whole_run=shared)
+
+
+def _trimmed(file: File, statement: ast.stmt, container: str, reads: list[Read]) -> list[Change]:
+    if not reads:
+        return file.before(statement, f"{container}.clear()")
+    if len(reads) == 1 and _releases_each(loop := reads[0].user) and isinstance(loop, ast.For):
+        return reads[0].file.after(loop, f"{reads[0].file.text(loop.iter)}.clear()")
+    tails = [tail for read in reads if (tail := read.tail) is not None]
+    if len(tails) < len(reads) or not all(map(_is_fixed, tails)):
+        raise UnfitError
+    numbers = [tail.value for tail in tails if isinstance(tail, ast.Constant)]
+    lengths = {ast.unparse(tail) for tail in tails if not isinstance(tail, ast.Constant)}
+    lengths |= {str(max(numbers))} if numbers else set()  # type: ignore[type-var]
+    kept = lengths.pop() if len(lengths) == 1 else f"max({', '.join(sorted(lengths))})"
+    return file.after(statement, f"del {container}[:-{kept}]")
+
+
+def _releases_each(loop: ast.AST) -> bool:
+    """`for handle in handles: handle.remove()`, which a second time would do nothing."""
+    if not isinstance(loop, ast.For) or len(loop.body) != 1:
+        return False
+    calls = (f"{ast.unparse(loop.target)}.{name}()" for name in ("remove", "close", "cancel"))
+    return ast.unparse(loop.body[0]) in calls
+
+
+def _is_fixed(length: ast.expr) -> bool:
+    """A number, a constant's name or a setting, as against something worked out on the spot."""
+    if isinstance(length, ast.Name):
+        return length.id.isupper()
+    return isinstance(length, ast.Attribute) or type(getattr(length, "value", None)) is int
+
+
+def mutable_defaults(leak: Leak) -> Iterator[Candidate]:
+    for file, statement, container in additions(leak):
+        function = file.function_of(statement)
+        if function is None or not {"__defaults__", "__kwdefaults__"} & leak.words:
+            continue
+        given, name = function.args, file.text(container)
+        pairs = [*zip(given.args[::-1], given.defaults[::-1], strict=False)]
+        defaults = [*pairs, *zip(given.kwonlyargs, given.kw_defaults, strict=True)]
+        reads = reads_of(leak, file, container, parameter=True)
+        for default in (value for each, value in defaults if each.arg == name and value):
+            if reads is not None and all(read.tail for read in reads):
+                first = function.body[ast.get_docstring(function) is not None]
+                lines = f"if {name} is None:", f"\t{name} = {file.text(default)}"
+                changes = file.replace(default, "None") + file.before(first, *lines)
+                title = f"make a new `{name}` for each call"
+                yield Candidate(title, changes, lossy=True, needs_whole_run=True)
+
+
+def memos(leak: Leak) -> Iterator[Candidate]:
+    """A dict that one function looks a key up in, and fills on a miss."""
+    for file, statement, container in additions(leak):
+        reads, function = reads_of(leak, file, container), file.function_of(statement)
+        if not reads or not function or any(r.file.function_of(r.node) != function for r in reads):
+            continue
+        uses = {read.look_up for read in reads}
+        if uses in ({"get"}, {"in", "index"}, {"in", "get"}):
+            name = file.text(container)
+            lines = f"if len({name}) >= {_CACHE_SIZE}:", f"\tdel {name}[next(iter({name}))]"
+            title = f"limit the cache to {_CACHE_SIZE} entries"
+            yield Candidate(title, file.before(statement, *lines), True, needs_whole_run=True)
+
+
+def caches(leak: Leak) -> Iterator[Candidate]:
+    for file, function in leak.everywhere(ast.FunctionDef):
+        for decorator in function.decorator_list if function.name in leak.words else ():
+            call = decorator if isinstance(decorator, ast.Call) else ast.Call(decorator, [], [])
+            if called_name(call) in ("cache", "lru_cache"):
+                typed = "".join(f", {file.text(k)}" for k in call.keywords if k.arg == "typed")
+                bounded = f"functools.lru_cache(maxsize={_CACHE_SIZE}{typed})"
+                changes = file.replace(decorator, bounded) + file.importing("functools")
+                title = f"limit the cache to {_CACHE_SIZE} entries"
+                yield Candidate(title, changes, needs_whole_run=True)
+
+
+def endless_iterators(leak: Leak) -> Iterator[Candidate]:
+    """`itertools.cycle` saves its first pass. Going through the source again saves nothing."""
+    if not any("itertools.cycle" in each for each in (*leak.types, *leak.holders)):
+        return
+    for file, call in leak.everywhere(ast.Call):
+        if called_name(call) == "cycle" and len(call.args) == 1:
+            source = file.text(call.args[0])
+            text = f"itertools.chain.from_iterable(itertools.repeat({source}))"
+            changes = file.replace(call, text) + file.importing("itertools")
+            yield Candidate("repeat the loader without saving it", changes, needs_whole_run=True)

@@ -1,0 +1,137 @@
+"""A finding with its place in the source, and what is proposed for it."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from leakscope._analysis.patch.evidence import needs_gradient
+from leakscope._capture.source.assignments import Storing, storings
+from leakscope._capture.source.syntax import Statement
+from leakscope._fix.sources import Change, File, N, Sources
+from leakscope._model.base import Location
+from leakscope._model.records import Edit, Holding, Store
+from leakscope._model.results import Finding
+from leakscope._model.run import Run
+
+Spot = tuple[File, ast.stmt]
+
+
+@dataclass(frozen=True)
+class Candidate:
+    title: str  # "detach the stored value"
+    changes: list[Change]
+    lossy: bool = False  # it drops data, or changes its type
+    # Steps that were not run could need what it takes away, so only a whole run proves it.
+    needs_whole_run: bool = False
+
+
+@dataclass(frozen=True)
+class Value:
+    """An expression that a trace saw being stored, with what has piled up from it."""
+
+    file: File
+    node: ast.expr
+    store: Store
+    edit: Edit
+    holding: Holding
+
+
+def branches(node: ast.expr) -> list[ast.expr]:
+    """The expressions whose value a conditional one may take."""
+    return branches(node.body) + branches(node.orelse) if isinstance(node, ast.IfExp) else [node]
+
+
+class Leak:
+    def __init__(self, finding: Finding, run: Run, sources: Sources, upstream: bool) -> None:
+        """`upstream` takes the store inside a package for its place, and not the user's line."""
+        self._upstream = upstream and finding.stored_in_library is not None
+        self.finding, self.run, self.sources = finding, run, sources
+        self.holders = [each for each in (finding.holder, *finding.other_holders) if each]
+        self.words = {word for each in self.holders for word in re.findall(r"[^\W\d]\w*", each)}
+
+    @functools.cached_property
+    def holdings(self) -> dict[int, Holding]:
+        """The last that was seen of each path."""
+        return {h.path: h for snapshot, _ in self.run.snapshots() for h in snapshot.changed}
+
+    @functools.cached_property
+    def stores(self) -> list[Store]:
+        newest = {store.path: store for store in self.run.all(Store)}
+        return [each for each in newest.values() if not each.refilled and self._is_ours(each)]
+
+    @property
+    def has_graph(self) -> bool:
+        below = (h for h in self.holdings.values() if h.graph and self._is_stored(h.path))
+        return self.finding.kind.endswith("-graph") or any(below)
+
+    @property
+    def trained_on(self) -> bool:
+        """A backward pass went through what is stored. One try at cutting it off is then enough."""
+        return any(needs_gradient(value.store, value.edit) for value in self.values())
+
+    @property
+    def types(self) -> set[str]:
+        """Of the objects on the way to what grows."""
+        spelled = ((self.run.spell(id), path) for id, path in self.run.paths.items())
+        return {p.type for text, p in spelled if any(h.startswith(text) for h in self.holders)}
+
+    @functools.cached_property
+    def spots(self) -> list[Spot]:
+        """The statements that store."""
+        if self._upstream:
+            return self._at(
+                *(store.library for store in self.stores), self.finding.stored_in_library
+            )
+        return self._at(*(store.at for store in self.stores), self.finding.stored_at)
+
+    @functools.cached_property
+    def callers(self) -> list[Spot]:
+        return self._at(*(store.called_from for store in self.stores), self.finding.called_from)
+
+    @property
+    def makers(self) -> list[Spot]:
+        return self._at(*(store.made_at for store in self.stores))
+
+    def storings(self) -> Iterator[tuple[File, ast.stmt, Storing]]:
+        """Those of `spots` that name the holder, or else any."""
+        for file, node in self.spots:
+            found = [*storings(Statement(file.path, node, None, None, True))]
+            named = [each for each in found if self.words.intersection(each.names[-1:])]
+            for storing in named or [each for each in found if not each.rebinds]:
+                yield file, node, storing
+
+    def values(self) -> Iterator[Value]:
+        for store in self.stores:
+            for edit in store.edits:
+                file = self.sources.file(edit.file)
+                node = file and file.expression_at(edit.start, edit.end)
+                if file and node and edit.path in self.holdings:
+                    yield Value(file, node, store, edit, self.holdings[edit.path])
+
+    def everywhere(self, kind: type[N]) -> Iterator[tuple[File, N]]:
+        """In the files that store, and then in the user's others."""
+        for file in dict.fromkeys([*(file for file, _ in self.spots), *self.sources.users()]):
+            yield from ((file, node) for node in file.all(kind))
+
+    def _is_ours(self, store: Store) -> bool:
+        if store.path not in self.run.paths:
+            return False
+        path = self.run.spell(store.path)
+        pattern = re.sub(r"\\\[[^]]*\\\]", r"\\[[^]]*\\]", re.escape(path))
+        same_line = store.at == self.finding.stored_at
+        same_line &= store.called_from == self.finding.called_from
+        if any(re.match(rf"{re.escape(path)}(?!\w)", each) for each in self.holders):
+            return True
+        return same_line and any(re.match(rf"{pattern}(?!\w)", each) for each in self.holders)
+
+    def _is_stored(self, path: int) -> bool:
+        return any(edge.id == s.path for edge in self.run.lineage(path) for s in self.stores)
+
+    def _at(self, *places: Location | None) -> list[Spot]:
+        files = [(self.sources.file(at.file), at.line) for at in places if at]
+        found = [(file, file.statement_at(line)) for file, line in files if file]
+        return list(dict.fromkeys((file, node) for file, node in found if node))

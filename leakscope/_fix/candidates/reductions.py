@@ -1,0 +1,86 @@
+"""Where entries are only ever read through one reduction, making it as they are stored."""
+
+from __future__ import annotations
+
+import ast
+import copy
+from collections import Counter
+from collections.abc import Iterator
+
+from leakscope._capture.source.syntax import called_name, names_along
+from leakscope._fix.candidates.containers import additions
+from leakscope._fix.candidates.leak import Candidate, Leak
+from leakscope._fix.candidates.reads import Read, reads_of
+from leakscope._fix.sources import Change, File
+
+_ROW_BY_ROW = ("argmax(-1)", "argmax(1)", "argmax(dim=-1)", "argmax(dim=1)")
+
+
+def reduce_early(leak: Leak) -> Iterator[Candidate]:
+    changes: list[Change] = []
+    for file, statement, container in additions(leak):
+        call = getattr(statement, "value", None)
+        if isinstance(statement, ast.Expr) and isinstance(call, ast.Call):
+            found = reads_of(leak, file, container) or []
+            reads = [read for read in found if not _only_counts(read)]
+            if called_name(call) == "append" and len(reads) == 1:
+                changes += _each(file, call.args[0], reads[0])
+                changes += _joined(file, call.args[0], reads[0])
+    title = "reduce each value as it is stored, instead of at the end"
+    yield Candidate(title, changes, needs_whole_run=True)
+
+
+def _only_counts(read: Read) -> bool:
+    return isinstance(read.user, ast.Call) and called_name(read.user) == "len"
+
+
+def _each(file: File, value: ast.expr, read: Read) -> list[Change]:
+    """`[f(x) for x in entries]`"""
+    loop = read.user
+    if not isinstance(loop, ast.comprehension) or loop.iter is not read.node or loop.ifs:
+        return []
+    whole, variable = read.file.parent(loop), getattr(loop.target, "id", None)
+    if not isinstance(whole, ast.ListComp | ast.GeneratorExp) or len(whole.generators) > 1:
+        return []
+    reduction = copy.deepcopy(whole.elt)
+    uses = [n for n in ast.walk(reduction) if isinstance(n, ast.Name) and n.id == variable]
+    if not uses or (len(uses) > 1 and not isinstance(value, ast.Name)):
+        return []
+    if not _means_the_same_earlier(read.file, reduction, str(variable)):
+        return []
+    atom = isinstance(value, ast.Name | ast.Attribute | ast.Call | ast.Subscript)
+    for use in uses:
+        use.id = file.text(value) if atom else f"({file.text(value)})"
+    entries, user = read.file.text(read.node), read.file.parent(whole)
+    if isinstance(user, ast.Call) and called_name(user) in ("cat", "stack", "sum", "concatenate"):
+        bare = isinstance(whole, ast.GeneratorExp) and len(user.args) + len(user.keywords) == 1
+        later = read.file.replace(whole, f"({entries})" if bare else entries)
+    else:
+        later = read.file.replace(whole.elt, str(variable))
+    return file.replace(value, ast.unparse(reduction)) + later
+
+
+def _means_the_same_earlier(file: File, reduction: ast.expr, variable: str) -> bool:
+    """No other name in it is ever bound again, and it calls no object, such as a model."""
+    bound = Counter(n.id for n in file.all(ast.Name) if not isinstance(n.ctx, ast.Load))
+    bound.update(n.arg for n in file.all(ast.arg))
+    functions = {function.name for function in file.all(ast.FunctionDef)}
+    calls = (node for node in ast.walk(reduction) if isinstance(node, ast.Call))
+    called = {name for call in calls for name in names_along(call.func)[:1]}
+    names = {node.id for node in ast.walk(reduction) if isinstance(node, ast.Name)} - {variable}
+    return not names & functions and all(bound[name] <= (name not in called) for name in names)
+
+
+def _joined(file: File, value: ast.expr, read: Read) -> list[Change]:
+    """`torch.cat(entries).argmax(-1)`"""
+    joining = read.user
+    if not isinstance(joining, ast.Call) or called_name(joining) != "cat":
+        return []
+    reducing = read.file.parent(read.file.parent(joining))
+    rest = [*joining.args[1:], *(keyword.value for keyword in joining.keywords)]
+    if not isinstance(reducing, ast.Call) or any(ast.unparse(each) != "0" for each in rest):
+        return []
+    method = ast.unparse(reducing).removeprefix(ast.unparse(joining) + ".")
+    if method not in _ROW_BY_ROW:
+        return []
+    return file.call_on(value, "." + method) + read.file.replace(reducing, read.file.text(joining))

@@ -1,0 +1,141 @@
+"""One `leakscope fix`: what it says, and the status that it exits with."""
+
+from __future__ import annotations
+
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+from leakscope._diffs import patch_takes
+from leakscope._fix import delivery, sameness
+from leakscope._fix.orders import Task
+from leakscope._fix.outcome import Outcome
+from leakscope._fix.runs import Start, start_python
+from leakscope._fix.search import MOST_RUNS, CannotTellError, Cure, Search
+from leakscope._fix.sources import contents
+from leakscope._launch.job import INCONCLUSIVE_STATUS, LEAK_STATUS
+from leakscope._render.escapes import printable
+from leakscope._units import plural, size
+
+_MOST_NAMES = 5
+
+
+def find_and_prove(task: Task, apply: bool, start: Start = start_python) -> int:
+    _say(
+        f"leakscope fix runs this program up to {MOST_RUNS + 1} times, some of them with edits "
+        "that prove wrong.",
+        "Whatever it writes, sends or deletes, it will do each time. Press Ctrl-C to stop.",
+    )
+    tell = _nothing if task.options.quiet else _say
+    with tempfile.TemporaryDirectory(prefix="leakscope-fix-") as folder:
+        search = None
+        try:
+            search = Search(task, Path(folder), start, tell)
+            found = search.first.diagnosis
+            if not found.findings:
+                return _without_leaks(search.first)
+            for finding in found.findings:
+                rate = f"{size(finding.bytes_per_step)}/{found.unit}"
+                tell(f"  leak of {rate}: {finding.holder or finding.summary}")
+            search.cure_all()
+        except CannotTellError as error:
+            _say(f"Cannot tell: {error}.")
+            return INCONCLUSIVE_STATUS
+        finally:
+            if search is not None:
+                _warn_of_leftovers(search)
+    return _conclude(search, task.options.folder, apply)
+
+
+def _without_leaks(first: Outcome) -> int:
+    found = first.diagnosis
+    if first.status:
+        raise CannotTellError(
+            f"after {plural(found.steps, found.unit)}, the program {first.ending}"
+        )
+    if found.verdict != "clean":
+        _say(f"Cannot tell whether it leaks. {found.to_settle}")
+        return INCONCLUSIVE_STATUS
+    _say(f"No leak in {plural(found.steps, found.unit)}, so there is nothing to fix.")
+    return 0
+
+
+def _warn_of_leftovers(search: Search) -> None:
+    last = search.last_edited
+    if last and last.written and last is not (search.upstream or search.own).outcome:
+        names = [os.path.relpath(path) for path in last.written]
+        more = ", ..." if len(names) > _MOST_NAMES else ""
+        _say(f"Do not trust what a rejected edit wrote: {', '.join(names[:_MOST_NAMES])}{more}")
+
+
+def _conclude(search: Search, folder: str, apply: bool) -> int:
+    own, delivered = search.own, True
+    if own.changes:
+        _prove(search.first, own)
+        delivered = _deliver(own, folder, apply)
+    if search.upstream:
+        _prove(search.first, search.upstream)
+        _say("This edit is inside an installed package, so it is not applied. Send it upstream:")
+        changes = search.upstream.changes[len(own.changes) :]
+        _show(delivery.diff(contents(changes), folder))
+    remaining = own.outcome.diagnosis.findings
+    for finding in remaining:
+        at = f" ({finding.stored_at.file}:{finding.stored_at.line})" if finding.stored_at else ""
+        _say(f"Not cured: {finding.holder or finding.summary}{at}. {finding.fix}")
+    if remaining and all(finding.fingerprint in search.unsure for finding in remaining):
+        return INCONCLUSIVE_STATUS
+    return LEAK_STATUS if remaining or not delivered else 0
+
+
+def _deliver(cure: Cure, folder: str, apply: bool) -> bool:
+    edited = contents(cure.changes)
+    names = [delivery.name_of(file, folder) for file in edited]
+    patchable = all(map(patch_takes, names))
+    if patchable:
+        sys.stdout.flush()
+        sys.stdout.buffer.write(delivery.diff(edited, folder))
+        sys.stdout.flush()
+    else:
+        _say("`patch -p0` would refuse this diff from here. Use --apply, or edit by hand:")
+        _show(delivery.diff(edited, folder))
+    if apply:
+        delivery.apply(edited)
+        _say(f"Applied to {', '.join(names)}.")
+    return patchable or apply
+
+
+def _prove(first: Outcome, cure: Cure) -> None:
+    def growth(outcome: Outcome) -> str:
+        rate = sum(finding.bytes_per_step for finding in outcome.diagnosis.findings)
+        return f"{size(rate)}/{outcome.diagnosis.unit}" if rate else "no leak"
+
+    allowed, steps = cure.allowed, plural(first.diagnosis.steps, first.diagnosis.unit)
+    tolerance = max((each[-1] for each in allowed.tolerances.values() if each), default=0)
+    how = f"within {tolerance:.0e}, as it varies by itself" if tolerance else "bit for bit"
+    extent = "where it was cut; nothing later is proved" if first.cut_short else "the whole program"
+    _say("", *(f"PROVED  {title}" for title in cure.titles))
+    _say(f"  Growth  {growth(first)} before, {growth(cure.outcome)} after")
+    _say(f"  Ran     {steps}, {extent}; exit status {first.status} both times")
+    _say(f"  Same    {', '.join(sameness.compared(first, allowed))}", f"          {how}")
+    if allowed.skipped or any(allowed.words.values()):
+        _say("          but for output that differs between unedited runs too")
+    if first.text["stdout"].count("grad_fn=<") != cure.outcome.text["stdout"].count("grad_fn=<"):
+        _say("          but printed tensors lose their grad_fn")
+    if cure.lossy:
+        _say("  Caveat  It changes what is kept. Check that no other program reads that")
+    for device in sorted(first.unread_devices):
+        _say(f"  Caveat  {device} gets a known sum wrong, so no value on it was compared")
+
+
+def _show(diff: bytes) -> None:
+    for line in os.fsdecode(diff).splitlines():
+        print("\t".join(map(printable, line.split("\t"))), file=sys.stderr)
+
+
+def _say(*lines: str) -> None:
+    print("\n".join(map(printable, lines)), file=sys.stderr, flush=True)
+
+
+def _nothing(_: str) -> None:
+    """Stands for `_say` under --quiet."""

@@ -1,0 +1,43 @@
+"""What one run of the program is told, and where it leaves what it saw."""
+
+from __future__ import annotations
+
+import pickle
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from leakscope._launch.program import Program
+from leakscope._options import Options
+
+RUN_FILE, EVENTS, REFUSAL = "run.leaks", "events", "refusal"
+STREAMS = {1: "stdout", 2: "stderr"}
+_ORDERS = "orders"
+
+
+@dataclass(frozen=True)
+class Task:
+    """The program, and how to watch it."""
+
+    words: tuple[str, ...]  # a script, `-m` and a module, or a command; then its arguments
+    options: Options
+    steps: int | None = None
+    children: bool = True
+
+    @property
+    def program(self) -> Program:
+        return Program.from_words(self.words)
+
+
+@dataclass(frozen=True)
+class Orders:
+    task: Task
+    folder: Path  # private, and for this run's own files
+    sources: dict[str, bytes] = field(default_factory=dict)  # by real path, in the files' place
+
+    def leave(self) -> None:
+        (self.folder / _ORDERS).write_bytes(pickle.dumps(self))
+
+    @staticmethod
+    def left_in(folder: Path) -> Orders:
+        orders: Orders = pickle.loads((folder / _ORDERS).read_bytes())
+        return orders

@@ -1,0 +1,42 @@
+"""Starts the runs of `leakscope fix` by forking, from a process that has imported torch."""
+
+import atexit
+import functools
+import os
+import sys
+
+import psutil
+
+from leakscope._fix.inside.start import main
+
+
+def fork_program(folder):
+    sys.__stdout__.flush()
+    if pid := os.fork():
+        return psutil.Process(pid)
+    status = 1
+    try:
+        os.setsid()
+        sys.stdout, sys.stderr = sys.__stdout__, sys.__stderr__
+        atexit._clear()
+        status = main(folder)
+    except SystemExit as exit:
+        status = exit.code if isinstance(exit.code, int) else int(exit.code is not None)
+        if isinstance(exit.code, str):
+            print(exit.code, file=sys.stderr)
+    except BaseException:
+        sys.excepthook(*sys.exc_info())
+    finally:
+        try:
+            atexit._run_exitfuncs()
+            sys.stdout.flush()
+        finally:
+            os._exit(status)
+
+
+if __name__ == "__main__":
+    from leakscope._cli import main as command_line
+    from leakscope._fix import command
+
+    command.find_and_prove = functools.partial(command.find_and_prove, start=fork_program)
+    sys.exit(command_line(["fix", *sys.argv[1:]]))

@@ -1,0 +1,123 @@
+"""What is proposed from the source. A run cannot see every read, so these must be careful."""
+
+import textwrap
+
+import pytest
+
+from leakscope._fix.candidates import propose
+from leakscope._fix.candidates.leak import Leak
+from leakscope._fix.sources import Sources, contents
+from leakscope._model.base import Location
+from leakscope._model.records import Header
+from leakscope._model.results import Finding
+from leakscope._model.run import Run
+
+
+@pytest.fixture
+def proposals(tmp_path):
+    """The new lines of each candidate, for a leak on the line that says `# stores`."""
+
+    def new_lines(source, holder="kept[*]", kind="accumulated-tensors"):
+        lines = textwrap.dedent(source).splitlines()
+        path = tmp_path / "train.py"
+        path.write_text("\n".join(lines) + "\n")
+        line = next(number for number, text in enumerate(lines, 1) if "# stores" in text)
+        finding = Finding(
+            kind=kind,
+            device="cpu",
+            holder=holder,
+            bytes_per_step=1,
+            bytes_held=1,
+            fix="",
+            fingerprint="",
+            summary="",
+            stored_at=Location("train.py", line, "", ""),
+        )
+        leak = Leak(finding, Run(Header(1)), Sources(str(tmp_path), {str(path): 0}), False)
+        edited = (next(iter(contents(each.changes).values())) for each in propose(leak))
+        return [
+            [
+                text.partition("#")[0].strip()
+                for text in new.decode().splitlines()
+                if text not in lines
+            ]
+            for new in edited
+        ]
+
+    return new_lines
+
+
+LOOP = "kept = []\nfor x in xs:\n    kept.append(x)  # stores\n"
+
+
+@pytest.mark.parametrize(
+    ("use", "expected"),
+    [
+        ("", ["kept.clear()"]),
+        ("send(kept[-1], kept[-5:])", ["del kept[:-5]"]),
+        (
+            "send(torch.cat(kept).argmax(-1))",
+            ["kept.append(x.argmax(-1))", "send(torch.cat(kept))"],
+        ),
+        ("send(sum(k.sum() for k in kept))", ["kept.append(x.sum())", "send(sum(kept))"]),
+    ],
+)
+def test_only_what_is_read_is_kept(proposals, use, expected):
+    assert proposals(LOOP + use) == [expected]
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        "if upload: send(kept)",
+        "other = kept",
+        "send(kept[0])",
+        "send(len(kept))",
+        "send(kept[-count():])",
+        "send(globals())",
+        "send(getattr(module, 'kept'))",
+        "model = Net()\nsend([model(k) for k in kept])",
+        "limit = 1\nlimit = 2\nsend([k.clamp(limit) for k in kept])",
+    ],
+)
+def test_nothing_is_dropped_that_a_line_which_never_ran_could_want(proposals, use):
+    assert proposals(LOOP + use) == []
+
+
+@pytest.mark.parametrize(
+    ("kind", "holder", "source", "expected"),
+    [
+        (
+            "hook-pileup",
+            "net._forward_hooks[*]",
+            "for x in xs:\n    net.register_forward_hook(f)  # stores\n    net(x)",
+            ["handle = net.register_forward_hook(f)", "handle.remove()"],
+        ),
+        (
+            "growing-graph",
+            "state",
+            "for x in xs:\n    state = cell(x, state)  # stores\n    state.sum().backward()",
+            ["state = state.detach()"],
+        ),
+        (
+            "retained-graph",
+            "kept[*]",
+            "import torch\n" + LOOP + "    x.backward(retain_graph=True)\nsend(kept)",
+            ["x.backward()"],
+        ),
+        (
+            "retained-graph",
+            "kept[*]",
+            "import torch\n" + LOOP + "send(kept)",
+            ["with torch.no_grad():", "kept.append(x)"],
+        ),
+        (
+            "reference-cycle",
+            "<cycle> Probe.owner",
+            "class Probe:\n    def __init__(self, owner):\n        self.owner = owner  # stores",
+            ["import weakref", "self.owner = weakref.proxy(owner)"],
+        ),
+    ],
+)
+def test_each_kind_has_its_cure(proposals, kind, holder, source, expected):
+    assert expected in proposals(source, holder, kind)

@@ -1,0 +1,188 @@
+"""What fix proves, and what it refuses to, on programs that it really runs."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import psutil
+
+PENALTY = """\
+    scores.append(1e-3 * (net(batch) - 3).pow(2).mean())
+    loss = loss + scores[-1]
+"""
+
+
+def added(diff):
+    lines = (line for line in diff.splitlines() if not line.startswith("+++"))
+    return [line[1:].strip() for line in lines if line.startswith("+")]
+
+
+def test_two_leaks_get_one_diff_that_cures_them_and_no_file_is_touched(train, fix, patch):
+    script = train(
+        before="import numpy\nscores, rows, rng = [], [], numpy.random.default_rng()",
+        within="""\
+            scores.append(net(batch * rng.random()).mean())
+            rows.append(torch.randn(64, 256)[0, :4])
+        """,
+        after="print(float(sum(scores).detach()), torch.stack(rows).sum())",
+    )
+    source = script.read_bytes()
+    done = fix("-o", "first.json", "train.py")
+    assert done.returncode == 0, done.stderr
+    assert added(done.stdout) == [
+        "scores.append(net(batch * rng.random()).mean().detach())",
+        "rows.append(torch.randn(64, 256)[0, :4].clone())",
+    ]
+    assert "Whatever it writes" in done.stderr.partition("Run 1")[0]
+    for part in ("30 steps, the whole program", "sets of weights (30)", "bit for bit"):
+        assert part in done.stderr
+    assert script.read_bytes() == source
+    assert sorted(os.listdir(script.parent)) == ["first.json", "train.py"]
+    assert len(json.loads(script.with_name("first.json").read_text())["findings"]) == 2
+
+    patch(done.stdout.encode())
+    again = fix("train.py")
+    assert (again.returncode, again.stdout) == (0, "")
+    assert "No leak in 30 steps" in again.stderr
+
+
+def test_a_value_that_is_trained_on_is_not_detached(train, fix):
+    train(within=PENALTY, after="print(len(scores))\ntorch.save(net.state_dict(), 'net.pt')")
+    done = fix("train.py")
+    assert done.stdout == ""
+    assert "rejected: its losses change" in done.stderr
+    assert "Do not trust" not in done.stderr  # the last run was an unedited one
+    assert done.returncode == 3
+
+
+def test_a_small_change_cannot_hide_in_a_programs_own_noise(train, fix):
+    noise = "loss = loss * (1 + 1e-4 * random.SystemRandom().random())"
+    penalty = PENALTY.replace("1e-3", "1e-9")
+    train("import random\nscores = []", f"{penalty}    {noise}", "print(len(scores))")
+    done = fix("train.py")
+    assert (done.returncode, done.stdout) == (3, "")
+    assert "backward then goes through other operations" in done.stderr
+
+
+def test_a_program_with_a_little_noise_is_cured(train, fix):
+    noise = "loss = loss * (1 + 1e-6 * random.SystemRandom().random())"
+    train("import random\nscores = []", f"scores.append(net(batch).mean())\n{noise}")
+    done = fix("train.py")
+    assert added(done.stdout) == ["scores.append(net(batch).mean().detach())"], done.stderr
+    assert "as it varies by itself" in done.stderr
+
+
+def test_a_program_that_does_not_repeat_itself_gets_no_proof(train, fix):
+    train(before="scores = []\ntorch.seed()")
+    done = fix("train.py")
+    assert (done.returncode, done.stdout) == (4, "")
+    assert "Cannot tell: the program does not repeat itself: its losses vary" in done.stderr
+
+
+def test_a_cut_run_cannot_prove_that_graphs_are_never_needed(train, fix):
+    train(after="sum(scores).backward()")
+    done = fix("--steps", "25", "train.py")
+    assert (done.returncode, done.stdout) == (4, "")
+    assert "the run was cut at 25 steps" in done.stderr
+
+
+def test_a_written_file_is_output_too(train, fix):
+    train(after="with open('log.txt', 'w') as log:\n    print(scores[0].requires_grad, file=log)")
+    done = fix("train.py")
+    assert (done.returncode, done.stdout) == (3, "")
+    assert "rejected: log.txt changes: `True` became `False`" in done.stderr
+    assert "Do not trust what a rejected edit wrote: log.txt" in done.stderr
+
+
+def test_a_program_that_dies_is_proved_up_to_its_last_step(train, fix):
+    train(within="scores.append(net(batch).mean())\nassert step < 28, 'no room'")
+    done = fix("train.py")
+    assert added(done.stdout) == ["scores.append(net(batch).mean().detach())"], done.stderr
+    assert "27 steps, where it was cut" in done.stderr
+
+
+def test_apply_edits_an_imported_module_through_its_link(train, fix, tmp_path):
+    real = tmp_path / "my log.py"
+    source = b"# coding: latin-1\r\nkept = []\r\ndef keep(x):\r\n\tkept.append(x)  # caf\xe9\r\n"
+    real.write_bytes(source)
+    (tmp_path / "log.py").symlink_to(real)
+    train("import log", "log.keep(net(batch).mean())", "print(len(log.kept))")
+    before = (tmp_path / "train.py").read_bytes()
+    done = fix("--apply", "-m", "train")
+    assert done.returncode == 0, done.stderr
+    assert real.read_bytes() == source.replace(b"(x)  #", b"(x.detach())  #")
+    assert (tmp_path / "log.py").is_symlink() and (tmp_path / "train.py").read_bytes() == before
+
+
+def test_a_file_that_changes_meanwhile_is_left_alone(train, fix):
+    script = train(after="print('# edited', file=open(__file__, 'a'), flush=True)")
+    source = script.read_text()
+    done = fix("--apply", "train.py")
+    assert (done.returncode, done.stdout) == (4, "")
+    assert "train.py has changed" in done.stderr
+    assert script.read_text() == source + "# edited\n"
+
+
+def test_an_installed_package_gets_a_diff_to_send_upstream(train, fix, tmp_path):
+    library = tmp_path / "site-packages" / "meters.py"
+    library.parent.mkdir()
+    source = (
+        "class Meter:\n    mean = 0\n\n    def __call__(self, x):\n"
+        "        self.mean = 0.9 * self.mean + 0.1 * x.mean()\n        return 2 * x\n"
+    )
+    library.write_text(source)
+    before = "import sys\nsys.path.append('site-packages')\nimport meters\nmeter = meters.Meter()"
+    train(before, "loss = meter(loss)")
+    done = fix("--apply", "train.py")
+    assert (done.returncode, done.stdout) == (3, "")
+    upstream = done.stderr.partition("Send it upstream:\n")[2]
+    assert upstream.startswith("--- meters.py") and ".detach()" in upstream, done.stderr
+    assert library.read_text() == source
+
+
+def test_a_shell_script_whose_python_forks_the_trainer(train, fix, tmp_path):
+    script = train()
+    body = "".join(f"    {line}\n" for line in script.read_text().splitlines())
+    start = "worker = multiprocessing.get_context('fork').Process(target=main)\n"
+    script.write_text(
+        f"import multiprocessing, torch\ndef main():\n{body}{start}worker.start()\nworker.join()\n"
+    )
+    (tmp_path / "go.sh").write_text(f"'{sys.executable}' -u train.py\necho done\n")
+    done = fix("--steps", "25", "bash", "go.sh")
+    assert added(done.stdout) == ["scores.append(net(batch).mean().detach())"], done.stderr
+    assert "sets of weights (25)" in done.stderr and done.returncode == 0
+
+
+def test_ctrl_c_ends_the_program_and_changes_nothing(tmp_path):
+    source = "import os, time\nos.mkdir(f'pid-{os.getpid()}')\ntime.sleep(600)\n"
+    (tmp_path / "train.py").write_text(source)
+    (scratch := tmp_path / "scratch").mkdir()
+    command = [sys.executable, "-m", "leakscope", "fix", "--apply", "train.py"]
+    with subprocess.Popen(
+        command,
+        cwd=tmp_path,
+        env={**os.environ, "TMPDIR": str(scratch)},
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as process:
+        while not (started := list(tmp_path.glob("pid-*"))) and process.poll() is None:
+            time.sleep(0.05)
+        process.send_signal(signal.SIGINT)
+    assert process.returncode == 130
+    assert not psutil.pid_exists(int(started[0].name.removeprefix("pid-")))
+    assert (tmp_path / "train.py").read_text() == source and not os.listdir(scratch)
+
+
+def test_a_missing_script_is_a_wrong_call(fix):
+    done = fix("absent.py")
+    assert done.returncode == 2
+    assert "cannot run 'absent.py'" in done.stderr and "Traceback" not in done.stderr
+
+
+def test_a_program_that_fails_at_once_says_how(fix, tmp_path):
+    (tmp_path / "train.py").write_text("import torch\nraise SystemExit('no data')\n")
+    done = fix("train.py")
+    assert done.returncode == 4
+    assert "ended with status 1 (no data)" in done.stderr
