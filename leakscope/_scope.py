@@ -8,6 +8,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from time import thread_time
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
@@ -15,6 +16,7 @@ from leakscope import _settings
 from leakscope._analysis.alerts import worth_announcing
 from leakscope._analysis.diagnose import diagnose
 from leakscope._capture.base.faults import from_signal_handler
+from leakscope._capture.base.time_budget import TimeBudget
 from leakscope._delivery import print_summary, save_or_warn
 from leakscope._errors import LeakscopeError, warn
 from leakscope._exits import closing, open_scopes, opened
@@ -31,6 +33,7 @@ if TYPE_CHECKING:
     from leakscope._capture.recorder import Recorder
 
 T = TypeVar("T")
+_SHARE_OF_BUDGET, _ADVANCE_SECONDS = 0.1, 0.3  # for judging a run that is still going
 _FIRST_ANNOUNCEMENT = 17  # earlier, a buffer that is about to be emptied looks just like a leak
 
 
@@ -66,6 +69,7 @@ class Scope:
         self._opening = threading.RLock()
         self._pass: weakref.ref[Pass[Any]] | None = None
         self._next_announcement = _FIRST_ANNOUNCEMENT
+        self._allowance = TimeBudget(options.budget * _SHARE_OF_BUDGET, _ADVANCE_SECONDS)
         self._alerted: Finding | None = None
         self._final: Report | None = None
         self._paths: list[Path] = []
@@ -238,11 +242,13 @@ class Scope:
             return
         if not grew and self._alerted is None:
             return
-        self._next_announcement = int(recorder.step * (1.3 if self._alerted is None else 2))
+        widening = 2 if self._alerted else 1.3
+        self._next_announcement = int(recorder.step * (widening if self._allowance.open else 4))
         from leakscope._render.wording import announcement, withdrawal
 
-        run = self._run_so_far()
+        began, run = thread_time(), self._run_so_far()
         diagnosis, text = diagnose(run), ""
+        self._allowance.charge(thread_time() - began)
         if self._alerted is not None:
             if all(each.fingerprint != self._alerted.fingerprint for each in diagnosis.findings):
                 text, self._alerted = withdrawal(self._alerted, diagnosis), None

@@ -19,11 +19,6 @@ import msgspec
 from leakscope._errors import LeakscopeError
 from leakscope._options import REPORT_SUFFIXES, RUN_SUFFIX, Options
 
-if sys.version_info >= (3, 11):
-    import tomllib
-else:
-    import tomli as tomllib
-
 DISABLE_VARIABLE = "LEAKSCOPE_DISABLE"
 DEFAULT_FOLDER = "reports"
 _LAUNCHER_RANKS = (("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"), ("PMI_RANK", "PMI_SIZE"))
@@ -197,6 +192,10 @@ def _project_defaults() -> dict[str, Any]:
         return {}  # such as another user's, in a folder far above
     if b"leakscope" not in content:
         return {}  # so a fault in a file that does not concern us stops nobody's job
+    if sys.version_info >= (3, 11):
+        import tomllib
+    else:
+        import tomli as tomllib
     try:
         tools = tomllib.loads(content.decode("utf-8-sig")).get("tool", {})
     except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:

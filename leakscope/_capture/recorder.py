@@ -22,7 +22,7 @@ from leakscope._capture.base.torch_private import (
 )
 from leakscope._capture.base.usercode import UserCode
 from leakscope._capture.between_steps import BetweenSteps
-from leakscope._capture.counters.heap import HeapGauge
+from leakscope._capture.counters.heap import HeapGauge, Level
 from leakscope._capture.counters.rows import Rows
 from leakscope._capture.schedule import Schedule
 from leakscope._capture.sensors import Sensors
@@ -40,10 +40,14 @@ from leakscope._runfile import Journal
 from leakscope._units import MIB
 
 _EAGER_STEPS = 256  # each of these is written at once
+_RESTING_TICKS = 1.2  # while the schedule rests, they are only written but at such intervals
 _TICK_SECONDS, _TICK_STEPS = 0.5, 512  # after them, a tick comes with whichever passes first
 # A rise of the resident size brings a tick at once: a small one may be a leak's first sign, and a
 # large one may end in a kill before the next write.
 _FIRST_SIGN, _DANGER = MIB, 32 * MIB
+# Reading the resident size costs a fast step more than all else. After the eager steps, a size that
+# has not changed stands for this long, in which a program can touch only a few megabytes.
+_LEVEL_SECONDS = 0.005
 _MOST_VOIDED = 256  # steps counted by a weak sign that a better sign may still undo
 _ON_TICK = methodcaller("on_tick")
 
@@ -63,7 +67,8 @@ class Recorder:
         self._lock = threading.RLock()
         self._busy = self._stopped = self._cut_short = False
         self._notices: set[str] = set()
-        self._spent = self._tick_time = 0.0
+        self._spent = self._tick_time = self._rss_time = 0.0
+        self._rss = self._rest_until = 0
         self._tick_step = self._tick_rss = self._highest_rss = self._epoch_ended_at = 0
         self._source: int | None = None
         self._ages, self._schedule = NodeAges(), Schedule(options)
@@ -208,7 +213,11 @@ class Recorder:
                 now = perf_counter()
                 rows = self.rows
                 # The user's step leaves the caches cold, so each Python call costs microseconds.
-                rss = rows.host.rss()
+                rss = self._rss
+                if now >= self._rss_time:
+                    before, rss = rss, rows.host.rss()
+                    level = rss == before and step >= _EAGER_STEPS
+                    self._rss, self._rss_time = rss, now + _LEVEL_SECONDS * level
                 counters = rows.allocators.read() if cuda._initialized else ()
                 rows.pending.append((step, now - self._began, rss, counters))
                 self._ages.pending.append((step, sequence_nr()))
@@ -247,6 +256,11 @@ class Recorder:
     def _tick(self, rss: int) -> None:
         step, schedule, heap, follow_up = self.step, self._schedule, self._heap, self._follow_up
         self.thread, searcher = threading.get_ident(), self._cycle.searcher
+        if rss >= self._tick_rss or follow_up.tracing:
+            schedule.stir()
+        if step < self._rest_until and schedule.resting:
+            self.flush()
+            return
         self._ages.settle()
         if traced := follow_up.tracing and self._barrier.attempt("tracing", follow_up.end_step):
             schedule.insist(step)
@@ -256,6 +270,7 @@ class Recorder:
         with undisturbed():  # one reading serves both the row and the account of our own memory
             level = heap.record(step) if read else None
             self._sensors.each(_ON_TICK)
+            schedule.stillness.observe(step, self.rows.newest())
             if schedule.due(step, seconds, self._spent, self.rows.levels()):
                 self._snapshot(level if read else heap.record(step))
             elif traced:
@@ -271,6 +286,8 @@ class Recorder:
         self._tick_step = (
             step + 1 if watchful else min(schedule.next_look(step), step + _TICK_STEPS)
         )
+        self._rest_until = min(schedule.next_look(step), int(step * _RESTING_TICKS), _EAGER_STEPS)
+        self._rest_until *= not schedule.stillness.in_doubt
         self._highest_rss = max(rss, self._highest_rss)
         self._tick_rss = self._highest_rss + (_FIRST_SIGN if schedule.calm else _DANGER)
         self._tick_time = perf_counter() + _TICK_SECONDS
@@ -300,10 +317,11 @@ class Recorder:
             self._snapshot(self._heap.level())
         self._spent += perf_counter() - began
 
-    def _snapshot(self, heap_level: int | None) -> None:
+    def _snapshot(self, heap_level: Level | None) -> None:
         began = perf_counter()
         self._heap.claim(heap_level, self._cycle.on_beat(self.on_snapshot))
-        self._schedule.taken(self.step, perf_counter() - began, self.rows.levels())
+        cost = perf_counter() - began
+        self._schedule.taken(self.step, cost, self.rows.levels(), self._cycle.restful)
         self._between.step_was_walked()
         self._record_cost(began)
         self._barrier.attempt("tracing", self._follow_up.begin)

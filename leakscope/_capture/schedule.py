@@ -6,15 +6,20 @@ Three kinds are outside it, and each comes once each time the run doubles in len
 single snapshot if none has been affordable; a few in a row when a counter that was level starts to
 rise, so that a late leak is found as soon as an early one; and two when a rise stops, so that a
 buffer that has filled is not taken to be growing still.
+
+Where walks are dear and memory stands still, the schedule rests: a snapshot then comes only when
+the run is four times as long. Any rise ends the rest.
 """
 
 from __future__ import annotations
 
+from leakscope._capture.stillness import Stillness
 from leakscope._options import Options
 from leakscope._units import KIB
 
 _OPENING = (1, 2, 3, 4, 5, 8, 12, 17, 23, 30, 37, 44, 51, 57, 64)
 _WIDENING = 1.2
+_FIRST_REST, _RESTING_WIDENING = 4, 4
 _LEAST_RISE = 256 * KIB
 _LEAST_GAP = 5  # steps
 _FREE_EPOCHS = 3
@@ -41,17 +46,29 @@ class Schedule:
         self._crest = (0, 0)  # the step at which the counters last rose, and their sum
         self._highs: dict[str, int] = {}
         self._base: dict[str, int] = {}
+        self.stillness = Stillness(self._threshold)
+        self._may_rest = False
         self._next_step = self._every or 1  # none is due before it, unless a counter rises
+
+    @property
+    def resting(self) -> bool:
+        return self._may_rest and self.stillness.holds
+
+    def stir(self) -> None:
+        """Something has happened that the counters may not show."""
+        self.stillness.holds = False
 
     def reopen(self, step: int) -> None:
         """The loop does something new from here on, which gets an opening of its own."""
         if self._every is None:
             self._origin, self._next_step = step, step + 1
+            self.stir()
 
     def insist(self, step: int) -> None:
         """Take one by `step`, outside the budget: an inquiry is waiting for it."""
         if self._every is None:
             self._urgent = min(step, self._urgent or step)
+            self.stir()
 
     def epoch_ended(self, step: int) -> bool:
         """Whether to take one now. The next step gets one, to see what was cleared."""
@@ -80,7 +97,8 @@ class Schedule:
         if self._every is not None:
             return step >= self._next_step
         age = step - self._origin
-        if age in _OPENING or step >= min(self._urgent or step + 1, self._overdue):
+        planned = not self.resting
+        if (planned and age in _OPENING) or step >= min(self._urgent or step + 1, self._overdue):
             return True
         if age < _OPENING[-1]:
             return False
@@ -96,7 +114,7 @@ class Schedule:
             if self._halt_credit:
                 self._halt_credit -= 1
                 return True
-        return (rose or step >= self._next_step) and self.affords(seconds, spent)
+        return (rose or (planned and step >= self._next_step)) and self.affords(seconds, spent)
 
     def affords(self, seconds: float, spent: float) -> bool:
         budget = self._budget * seconds
@@ -108,7 +126,8 @@ class Schedule:
 
     @property
     def _overdue(self) -> int:
-        return 2 * self.last - self._origin
+        widening = _RESTING_WIDENING if self.resting else 2
+        return self._origin + widening * (self.last - self._origin)
 
     @staticmethod
     def _halt_steps(step: int) -> int:
@@ -128,7 +147,8 @@ class Schedule:
                 return True
         return False
 
-    def taken(self, step: int, cost: float, levels: dict[str, int]) -> None:
+    def taken(self, step: int, cost: float, levels: dict[str, int], restful: bool = False) -> None:
+        """`restful` says that the walk was dear, and saw nothing that the counters would miss."""
         if self._every is not None:
             self.last, self._next_step = step, (step // self._every + 1) * self._every
             return
@@ -143,5 +163,8 @@ class Schedule:
             if step <= _OPENING[6] or device not in self._base:
                 self._base[device] = self._highs[device]
         age = step - self._origin
+        still = self.stillness.holds and not self.stillness.in_doubt
+        self._may_rest = restful and still and age >= _FIRST_REST
+        self.stillness.begin(step)
         later = (opening for opening in _OPENING if opening > age)
         self._next_step = self._origin + next(later, int(age * _WIDENING))

@@ -26,6 +26,8 @@ from leakscope._capture.walk.snapshot import Snapshotter, Walked
 from leakscope._capture.workers.processes import workers_of
 from leakscope._model.records import HostState, Interlude, Snapshot
 
+_DEAR_WALK = 300  # objects: a few milliseconds
+
 
 class SnapshotCycle:
     def __init__(
@@ -45,6 +47,8 @@ class SnapshotCycle:
         self.follow_up = FollowUp(recording, self.snapshotter, self._meters, ages)
         self.searcher = Searcher(recording, self.snapshotter, rows, self.follow_up)
         self.trigger = self.searcher.trigger
+        self._rows = rows
+        self.restful = False  # the last walk was dear, and the counters will show any news
 
     def restart(self) -> None:
         self.snapshotter.restart()
@@ -77,10 +81,17 @@ class SnapshotCycle:
                 self._meters.begin(devices)
             self._attempt("tracing", self.follow_up.consider, found, suspects, frames, host)
             grew = bool(suspects or host.workers) or self.trigger.has_searched
+            self.restful = not (suspects or host.workers) and self._is_restful(found)
             del found
         for device in devices:
             self._sensors.each(methodcaller("on_unattributed", device))
         return grew
+
+    def _is_restful(self, found: Walked) -> bool:
+        rows = self._rows
+        counted = rows.host.sees_heap and rows.levels().keys() >= set(found.walked_bytes)
+        met = sum(tally.met for tally in found.walker.tallies.values())
+        return counted and met >= _DEAR_WALK and not self.trigger.searching
 
     def _pace(self) -> int:
         (step, number), self._nodes_at = self._nodes_at, (self._recording.step, sequence_nr())

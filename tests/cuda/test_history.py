@@ -66,6 +66,21 @@ def test_the_allocating_line_is_found_in_a_bounded_window(gpu):
     assert {(one.at.line, one.bytes) for one in allocations} == {(LOSING_LINE, MIB)}
 
 
+def test_with_its_ration_spent_no_history_is_recorded(gpu):
+    def body():
+        import torch
+
+        from leakscope._capture.cuda import allocation_stacks
+
+        def check(step):
+            assert not torch._C._cuda_isHistoryEnabled()
+
+        allocation_stacks._ADVANCE_SECONDS = -1000
+        return loop(each_step=check)
+
+    assert gpu.call(body)["findings"][0]["stored_at"]["line"] == LOSING_LINE
+
+
 def test_a_healthy_loop_records_no_history(gpu):
     def body():
         import torch

@@ -160,3 +160,33 @@ def test_only_one_module_makes_the_reads_that_race():
     package = ROOT / "leakscope"
     files = [*(package / "_capture").rglob("*.py"), *(package / "integrations").rglob("*.py")]
     assert [file.name for file in files if racy.search(file.read_text())] == ["racy_reads.py"]
+
+
+@isolated
+def test_what_another_thread_frees_during_our_work_does_not_raise_the_count():
+    from leakscope._capture.base.torch_private import undisturbed
+
+    def work():
+        block = torch.ones(1 << 20)
+        stage.append("holding")
+        while "free" not in stage:
+            torch.ones(1)
+        del block
+        torch.ones(300, 300).matrix_power(4)
+        stage.append("freed")
+
+    def wait_for(word):
+        while word not in stage:
+            time.sleep(0.001)
+
+    stage = []
+    with ThreadPoolExecutor(1) as pool, watch() as scope, undisturbed():
+        gauge = scope._recorder._heap
+        pool.submit(work)
+        wait_for("holding")
+        own, level = gauge._own, gauge.level()
+        stage.append("free")
+        wait_for("freed")
+        gauge.claim(level, unusual=True)
+        assert gauge.level().bytes < level.bytes - (1 << 20)
+        assert abs(gauge._own - own) < 100_000

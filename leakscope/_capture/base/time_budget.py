@@ -17,10 +17,13 @@ class TimeBudget:
     def open(self) -> bool:
         return self._spent <= self._share * (time.perf_counter() - self._started)
 
+    def charge(self, seconds: float) -> None:
+        self._spent += seconds
+
     @contextlib.contextmanager
     def spend(self) -> Iterator[None]:
         started = time.perf_counter()
         try:
             yield
         finally:
-            self._spent += time.perf_counter() - started
+            self.charge(time.perf_counter() - started)

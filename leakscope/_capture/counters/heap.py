@@ -7,8 +7,10 @@ quarter of a second, so readings are rationed by the time that they take.
 from __future__ import annotations
 
 import sys
-from time import perf_counter, thread_time
+from time import perf_counter, process_time, thread_time
+from typing import NamedTuple
 
+from leakscope._capture.base import threads
 from leakscope._capture.counters.rows import Rows
 from leakscope._runfile import Journal
 from leakscope._units import KIB
@@ -21,13 +23,24 @@ _QUICK_SECONDS = 0.001
 _SLOW_SECONDS = 0.004  # no second reading is then made to learn what a plain snapshot left
 _FIRST_STEPS, _WIDENING = 64, 1.1
 _USUAL_LEAVINGS = 256 * KIB
+_IDLE_SECONDS = 0.0002
+
+
+class Level(NamedTuple):
+    bytes: int
+    small_objects: int  # their part of it
+    others_working: bool
+    others_seconds: float  # the CPU time of all other threads
 
 
 class HeapGauge:
     def __init__(self, rows: Rows, journal: Journal, budget: float) -> None:
         self._rows, self._journal, self._budget = rows, journal, budget
         self._spent = self._last_cost = 0.0
-        self._own = 0
+        self._own = self._count = 0
+        # What the last walk left. The next step frees some of it, such as the wrappers of
+        # gradients, and that must not look like a release by the program.
+        self._passing = 0
         self._step = 0  # of the newest reading
 
     def affordable(self, step: int, seconds: float, urgent: bool) -> bool:
@@ -36,11 +49,15 @@ class HeapGauge:
             return True
         return self._spent < _SHARE * self._budget * seconds + _GRACE_SECONDS
 
-    def record(self, step: int) -> int | None:
+    def record(self, step: int) -> Level | None:
         """Add a reading to the step's row. Returns the level, as `claim` wants it."""
-        began, working, self._step = perf_counter(), thread_time(), step
+        began, working, last, self._step = perf_counter(), thread_time(), self._step, step
         if (level := self.level()) is not None:
-            self._rows.gauge(step, "cpu.heap", level - self._own)
+            if step != last:
+                self._own -= max(0, min(self._passing, self._count - (level.bytes - self._own)))
+                self._passing = 0
+            self._count = level.bytes - self._own
+            self._rows.gauge(step, "cpu.heap", self._count)
             self._rows.gauge(step, "cpu.small_objects", self._rows.host.small_objects)
             self._rows.gauge(step, "cpu.malloc_free", self._rows.host.malloc_free)
             self._rows.gauge(step, "cpu.virtual", self._rows.host.virtual())
@@ -48,11 +65,15 @@ class HeapGauge:
         self._last_cost = thread_time() - working
         return level
 
-    def level(self) -> int | None:
-        heap = self._rows.host.heap()
-        return None if heap is None else heap - sys.getsizeof(self._journal.content)
+    def level(self) -> Level | None:
+        host = self._rows.host
+        if (heap := host.heap()) is None:
+            return None
+        working = threads.unless(threads.WORK, bool, None) is threads.REFUSED
+        heap -= sys.getsizeof(self._journal.content)
+        return Level(heap, host.small_objects, working, process_time() - thread_time())
 
-    def claim(self, before: int | None, unusual: bool) -> None:
+    def claim(self, before: Level | None, unusual: bool) -> None:
         """Take off the count what our work has left behind since the level was `before`.
 
         Unless that work was `unusual`, a large change is taken for another thread's doing. The
@@ -60,5 +81,13 @@ class HeapGauge:
         """
         worth_it = unusual or self._last_cost < _SLOW_SECONDS
         after = self.level() if before is not None and worth_it else None
-        if before is not None and after is not None:
-            self._own += after - before if unusual or abs(after - before) <= _USUAL_LEAVINGS else 0
+        if before is None or after is None:
+            return
+        change = after.bytes - before.bytes
+        ran = after.others_seconds - before.others_seconds > _IDLE_SECONDS
+        if ran and (before.others_working or after.others_working):
+            change = after.small_objects - before.small_objects  # its tensors come and go
+        if unusual:
+            self._own += change
+        elif abs(change) <= _USUAL_LEAVINGS:
+            self._own, self._passing = self._own + change, change

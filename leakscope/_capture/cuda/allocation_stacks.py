@@ -13,6 +13,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import time
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
@@ -21,6 +22,7 @@ import torch
 
 from leakscope._capture.base import segments
 from leakscope._capture.base.sensor import Recording, Sensor
+from leakscope._capture.base.time_budget import TimeBudget
 from leakscope._capture.cuda import allocator
 from leakscope._capture.cuda.allocator import C
 from leakscope._model.records import Allocation
@@ -28,6 +30,9 @@ from leakscope._model.records import Allocation
 _SETTLING_STEPS = 2  # in which the loop's own tensors are replaced by ones with stacks
 _WINDOWS = (8, 32, 128)  # steps; a later, longer one catches what grows only now and then
 _MOST_LINES = 4
+# Beyond the ration no window opens, and one that is open gets no more steps than the first.
+_SHARE_OF_BUDGET, _ADVANCE_SECONDS = 0.1, 1.0
+_SLOWING = 0.2  # of a step's CPU time is history's, as on an H100 where launches set the pace
 _SWITCHES = ("_cuda_record_memory_history", "_cuda_record_memory_history_legacy")
 
 _Site = tuple[str, tuple[str, int, str] | None]  # a device; a file, line and function
@@ -79,6 +84,8 @@ class AllocationStackSensor(Sensor):
         self._lengths = list(_WINDOWS)
         self._window: _Window | None = None
         self._explained: set[str] = set()
+        self._allowance = TimeBudget(recording.options.budget * _SHARE_OF_BUDGET, _ADVANCE_SECONDS)
+        self._charged_until = 0.0
 
     def on_unattributed(self, device: str) -> None:
         if (
@@ -87,7 +94,8 @@ class AllocationStackSensor(Sensor):
             or not torch.cuda._initialized
         ):
             return
-        if self._window is None and self._lengths and self._available():
+        if self._window is None and self._lengths and self._allowance.open and self._available():
+            self._charged_until = time.process_time()
             self._window = _Window(self.recording.step + _SETTLING_STEPS, self._lengths.pop(0))
         if self._window:
             self._window.devices.add(device)
@@ -96,12 +104,14 @@ class AllocationStackSensor(Sensor):
         window, step = self._window, self.recording.step
         if window is None:
             return
+        since, self._charged_until = self._charged_until, time.process_time()
+        self._allowance.charge(_SLOWING * (self._charged_until - since))
         if not window.ours:
             self._window = None
         elif window.baseline is None:
             if step >= window.first_step:
                 window.first_step, window.baseline = step, self._live_bytes(window.devices)
-        elif step >= window.first_step + window.length:
+        elif step - window.first_step >= (window.length if self._allowance.open else _WINDOWS[0]):
             self._finish()
 
     def close(self, error: BaseException | None) -> None:
@@ -151,7 +161,9 @@ class AllocationStackSensor(Sensor):
     def _live_bytes(self, devices: set[str]) -> Counter[_Site]:
         owns = self.recording.user_code.owns
         found: Counter[_Site] = Counter({(device, None): 0 for device in devices})
-        for segment in segments.snapshot()["segments"]:
+        with self._allowance.spend():  # it words the stack of every live block
+            listed = segments.snapshot()["segments"]
+        for segment in listed:
             if (device := f"cuda:{segment['device']}") not in devices:
                 continue
             for block in segment["blocks"]:

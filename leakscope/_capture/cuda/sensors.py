@@ -3,7 +3,6 @@
 from leakscope._capture.base.sensor import Recording, Sensor
 from leakscope._capture.cuda.allocation_stacks import AllocationStackSensor
 from leakscope._capture.cuda.devices import DeviceSensor
-from leakscope._capture.cuda.line_profile import LineSensor
 from leakscope._capture.walk.inventory import InventorySensor
 
 
@@ -14,5 +13,7 @@ def make(recording: Recording) -> list[Sensor]:
         AllocationStackSensor(recording),
     ]
     if recording.options.profile_lines:
+        from leakscope._capture.cuda.line_profile import LineSensor
+
         sensors.append(LineSensor(recording))
     return sensors

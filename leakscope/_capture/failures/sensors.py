@@ -2,7 +2,6 @@
 
 from leakscope._capture.base.sensor import Recording, Sensor
 from leakscope._capture.failures.ending import EndingSensor
-from leakscope._capture.failures.guard import GuardSensor
 from leakscope._capture.failures.oom import OomSensor
 
 
@@ -11,5 +10,7 @@ def make(recording: Recording) -> list[Sensor]:
     # Sensors close in this order: the exception is on disk before anything else can go wrong.
     sensors = [EndingSensor(recording, oom), oom]
     if recording.options.guard:
+        from leakscope._capture.failures.guard import GuardSensor
+
         sensors.append(GuardSensor(recording))
     return sensors

@@ -70,6 +70,7 @@ class _Leader:
 
     def __init__(self) -> None:
         self.id: int | None = None
+        self.unopposed = False  # one more turn of the leader's would change nothing
         self._turns = 0
         self._rivals: set[int] = set()  # seen since the leader was
         self._regulars: set[int] = set()  # seen while it was still taking turns
@@ -80,6 +81,7 @@ class _Leader:
         if self.id is not None and self.id != key:
             if key not in self._rivals and len(self._rivals) < _MOST_RIVALS:
                 self._rivals.add(key)
+                self.unopposed = False
                 return 0
             steps += self._turns > 1 and key in self._rivals - self._regulars
         if self.id != key:
@@ -87,6 +89,7 @@ class _Leader:
             self.id, self._turns = key, steps - 1
         self._turns += 1
         self._regulars, self._rivals = self._rivals, set()
+        self.unopposed = self._turns > 1 and not self._regulars
         return steps
 
 
@@ -208,6 +211,10 @@ class StepDetector:
 
     def _count_optimizer(self, optimizer: object) -> None:
         if self._graphs.puts_aside("optimizer", optimizer):
+            return
+        leads = optimizer is self._leading_optimizer() and self._optimizer.unopposed
+        if leads and self.source == OPTIMIZER:  # nearly every step, and the caches are cold
+            self._listener.detected(OPTIMIZER)
             return
         self.promote(OPTIMIZER)
         if self.source > OPTIMIZER:

@@ -11,11 +11,10 @@ from types import FrameType
 from typing import TYPE_CHECKING
 
 from leakscope._capture.base.sensor import Recording
+from leakscope._capture.base.time_budget import TimeBudget
 from leakscope._capture.trace.allocating_lines import AllocatingLines
-from leakscope._capture.trace.probes import probes_for
 from leakscope._capture.trace.registrations import Registrations
 from leakscope._capture.trace.stores import Stores
-from leakscope._capture.trace.tracer import Tracer
 from leakscope._capture.walk.node_ages import NodeAges
 from leakscope._capture.walk.path_tree import PathNode
 from leakscope._capture.walk.snapshot import Snapshotter, Walked
@@ -25,9 +24,11 @@ from leakscope._units import KIB
 if TYPE_CHECKING:
     from leakscope._capture.source.syntax import Sources
     from leakscope._capture.trace.storing_line import GrowingPath
+    from leakscope._capture.trace.tracer import Tracer
 
 _TRACED_STEPS = 32  # for one suspect, before the source alone must answer
-_MOST_WIDE_EVENTS = 300_000  # in a run: a few seconds
+# Beyond the ration no trace is wide, and a suspect gets only a few steps.
+_SHARE_OF_BUDGET, _ADVANCE_SECONDS, _RATIONED_STEPS = 0.3, 3.0, 3
 _WORKER_RISE = 256 * KIB
 
 
@@ -48,7 +49,7 @@ class FollowUp:
         self._settled: set[PathNode] = set()
         self._widened: set[PathNode] = set()  # a narrow trace cannot settle these
         self._led_to: set[PathNode] = set()  # these have a line, if only for the time being
-        self._wide_events = 0
+        self._allowance = TimeBudget(recording.options.budget * _SHARE_OF_BUDGET, _ADVANCE_SECONDS)
         self.registrations = Registrations()
         self._others_running = False
         self._files: dict[str, None] = {}
@@ -64,6 +65,10 @@ class FollowUp:
     def pending(self) -> bool:
         """Whether some suspect still lacks its line."""
         return bool(self._open)
+
+    @property
+    def _most_steps(self) -> int:
+        return _TRACED_STEPS if self._allowance.open else _RATIONED_STEPS
 
     def restart(self) -> None:
         self.stop()
@@ -85,13 +90,14 @@ class FollowUp:
         tracer = self._tracer
         if tracer is None:
             return False
+        self._allowance.charge(tracer.seconds)
         tracer.end_step()
         self._traced.update(self._open.keys())
         waiting = any(
             not tracer.additions[place].lasting()
             and place not in tracer.refilled
             and place not in tracer.dropped
-            and self._traced[place] < _TRACED_STEPS
+            and self._traced[place] < self._most_steps
             and (suspect.container or self._traced[place] > 1)  # a variable's store has no probe
             for place, suspect in self._open.items()
         )
@@ -103,7 +109,6 @@ class FollowUp:
         tracer = self._tracer
         self.stop()
         if tracer is not None:
-            self._wide_events += tracer.wide * tracer.events
             self._ran.update(tracer.ran)
             self._files.update(dict.fromkeys(file for file, _ in tracer.ran))
             self._meters.allocated.update(tracer.allocated)
@@ -115,13 +120,13 @@ class FollowUp:
         blame = Blame(self.sources(), self._recording.step)
         for place, suspect in list(self._open.items()):
             blamed = blame.from_trace(suspect, tracer) if tracer else None
-            if blamed is None and (last_chance or self._traced[place] >= _TRACED_STEPS):
+            if blamed is None and (last_chance or self._traced[place] >= self._most_steps):
                 blamed = Blamed(None if place in self._led_to else blame.from_source(suspect))
             if blamed is None:
                 if self._traced[place] > 1 and (suspect.library_file or self._others_running):
                     self._widened.add(place)  # it may be a variable of theirs, which has no probe
                 continue
-            if blamed.final or self._wide_events >= _MOST_WIDE_EVENTS:
+            if blamed.final or not self._allowance.open:
                 del self._open[place]
                 self._settled.add(place)
             elif place not in self._widened:
@@ -155,10 +160,13 @@ class FollowUp:
         alone = not self._snapshotter.roots.other_threads_run_user_code()
         arrivals = self.stores.look(self._open, walker.tallies) if alone else []
         if self._open or self._meters.devices:
+            from leakscope._capture.trace.probes import probes_for
+            from leakscope._capture.trace.tracer import Tracer
+
             probes = [p for place in self._open for p in probes_for(place, walker.tallies, layouts)]
             meters = self._meters.readers()
             wide = bool(meters or self._widened & self._open.keys())
-            wide &= self._wide_events < _MOST_WIDE_EVENTS
+            wide &= self._allowance.open
             registrations = self.registrations if meters else None
             self._tracer = Tracer(
                 self._recording.user_code,

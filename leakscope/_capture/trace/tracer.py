@@ -7,6 +7,7 @@ import sys
 import threading
 from collections import Counter, defaultdict
 from collections.abc import Callable
+from time import thread_time
 from types import FrameType
 from typing import Any
 
@@ -25,6 +26,7 @@ from leakscope._capture.walk.path_tree import PathNode
 
 _MOST_EVENTS = 20_000  # in a step, so that a tight Python loop is not slowed for long
 _MOST_WIDE_EVENTS = 50_000
+_MOST_SECONDS = 1.0  # in a step, since the cost of an event grows with the number of probes
 _LONGEST_WAIT = 0.05  # seconds, for another thread's poll, which a finaliser may hold up
 
 
@@ -52,7 +54,7 @@ class Tracer:
         self._latest = NOWHERE  # of whichever thread was heard from last
         self._switches = 0
         self._most = self._allowance = _MOST_WIDE_EVENTS if wide else _MOST_EVENTS
-        self.events = 0
+        self.seconds = 0.0  # that events have taken in this step
         self.additions: defaultdict[PathNode, Additions] = defaultdict(Additions)
         self._emptied: dict[PathNode, Line] = {}
         self.refilled: dict[PathNode, Line] = {}  # containers that one step empties and fills again
@@ -83,7 +85,7 @@ class Tracer:
             self._emptied.clear()
             for additions in self.additions.values():
                 additions.end_step()
-            self._allowance = self._most
+            self._allowance, self.seconds = self._most, 0.0
         finally:
             self._lock.release()
 
@@ -96,15 +98,15 @@ class Tracer:
 
     def _on_event(self, frame: FrameType, leaving: bool, value: object) -> None:
         self._allowance -= 1
-        if self._allowance <= 0:
+        if self._allowance <= 0 or self.seconds > _MOST_SECONDS:
             self._at, self._latest = {}, NOWHERE
             self._probes = []  # unasked, they would not let go of their targets
             return
         if not self._lock.acquire(timeout=_LONGEST_WAIT):
             self._allowance = 0
             return
+        began = thread_time()
         try:
-            self.events += 1
             self._poll(self._blamed())
             if leaving:  # so it is no frame that outlasts the step, whatever it seemed at first
                 self._positions.outer.discard(frame.f_code)
@@ -125,6 +127,7 @@ class Tracer:
                 raise
             self._allowance = 0
         finally:
+            self.seconds += thread_time() - began
             self._lock.release()
 
     def _move(self, position: Position) -> None:
