@@ -1,4 +1,4 @@
-"""Measure what leakscope costs, beside its peers. All of it takes about 25 minutes of one core."""
+"""Measure what leakscope costs, beside its peers. All of it takes about 12 minutes of one core."""
 
 import argparse
 import compileall
@@ -8,10 +8,8 @@ import shutil
 import sys
 from pathlib import Path
 
-from rich import box
 from rich.console import Console
 from rich.progress import Progress
-from rich.table import Table
 
 from benchmarks.children import ROOT, Children, Failed
 from benchmarks.parts import COLUMNS, WORKLOADS, jobs
@@ -42,6 +40,11 @@ def parse():
     return arguments
 
 
+def markdown(columns, rows):
+    head, *body = (f"| {' | '.join(row)} |" for row in (columns, *rows))
+    return "\n".join([head, "|---" * len(columns) + "|", *body])
+
+
 def main():
     arguments = parse()
     core = max(os.sched_getaffinity(0)) if arguments.core is None else arguments.core
@@ -50,7 +53,7 @@ def main():
     runnable = [name for name in WORKLOADS if name != "cuda" or arguments.cuda_python]
     every = jobs(Children(arguments.cuda_python), arguments.workloads or runnable, arguments.scale)
     chosen = [job for job in every if job.part in arguments.parts]
-    tables = {job.part: Table(*COLUMNS[job.part], box=box.MARKDOWN) for job in chosen}
+    tables = {job.part: [] for job in chosen}
     figures, failed = [], False
     with Progress(console=Console(stderr=True), refresh_per_second=0.5) as progress:
         bar = progress.add_task("", total=sum(job.seconds for job in chosen))
@@ -62,16 +65,15 @@ def main():
                 progress.console.print(f"{job.part}, {job.name}: {failure}", markup=False)
                 failed = True
             else:
-                for row in rows:
-                    tables[job.part].add_row(*row)
+                tables[job.part] += rows
                 figures.append({"part": job.part, "rows": rows, "raw": raw})
                 if arguments.json:
                     arguments.json.write_text(json.dumps(figures, indent=1))
             progress.advance(bar, job.seconds)
-    console = Console(width=None if sys.stdout.isatty() else 250, markup=False)
-    console.print(*tables.values())
-    if "peers" in tables:
-        console.print("In brackets: the loop alone, without importing, starting and finishing.")
+    for part, rows in tables.items():
+        print(markdown(COLUMNS[part], rows), end="\n\n")
+    if tables.keys() & {"headline", "peers"}:
+        print("In brackets: the loop alone, without importing, starting and finishing.")
     return int(failed)
 
 

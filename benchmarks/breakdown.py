@@ -35,18 +35,20 @@ def time_methods(labelled):
 
 
 def breakdown(workload, seconds):
-    training = WORKLOADS[workload](False)
+    training = WORKLOADS[workload](None)
     training.step()
     gc.collect()
     began = process_time()
     from leakscope import Scope, watch
     from leakscope._capture.counters.host import HostCounters
     from leakscope._capture.recorder import Recorder
+    from leakscope._capture.steps.detector import StepDetector
 
     imported = process_time() - began
     calls, spent = time_methods(
         {
             "samples": (Recorder, "end_step"),
+            "the hook on modules": (StepDetector, "_notice_interlude"),
             "ticks and writes": (Recorder, "_tick"),
             "heap readings": (HostCounters, "heap"),
             "snapshots": (Recorder, "_snapshot"),

@@ -1,25 +1,39 @@
 """The measurements, each as a job that gives rows of a table."""
 
+import json
 import tempfile
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import NamedTuple
 
 MIB = 1 << 20
+HEAPS = Path(__file__).with_name("heaps")
 PEERS = ("memlab", "profiler", "memray", "stormlog")
-FIELD = ("control", "counters", "leakscope", *PEERS)
-FLOORS = ("control", "unused_imports", "ended_thread", "hooked_counters", "leakscope")
-HEADLINES = (("transformer", False, 1.01), ("transformer", True, 1.03), ("mlp", False, 1.05))
-HEADLINE_SECONDS, FLOOR_SECONDS = 40, 15
-PEER_SECONDS = {"mlp": 5, "transformer": 6, "distilgpt2": 12, "cuda": 5}
-WORKLOADS = tuple(PEER_SECONDS)
+NAMES = {
+    "mlp": "MLP",
+    "transformer": "Transformer",
+    "threads": "Transformers in two threads",
+    "cuda": "Transformer on the simulator",
+}
+WORKLOADS = (*NAMES, "heaps")
+LEAKS = {None: "healthy", "list": "leak in a list", "C": "leak held from C"}
+HEADLINES = (  # the workload, its leak, seconds, and the target
+    ("transformer", None, 40, 1.01),
+    ("mlp", None, 40, 1.03),
+    ("transformer", "list", 40, 1.03),
+    ("transformer", "C", 40, 1.10),
+    ("threads", None, 7, None),
+    ("cuda", None, 7, 1.03),
+)
+PEER_RACES, PEER_SECONDS = (("mlp", None), ("transformer", "list"), ("cuda", None)), 4
+BREAKDOWN_SECONDS = 40
 STORE = ["training.outputs[*]", "self.outputs.append(output)"]
 COLUMNS = {
-    "headline": ("run", "ms a step", "ratio", "target", "control", "own count", "start + end"),
-    "peers": ("run", "ms a step", *FIELD, "least of the tools"),
-    "breakdown": ("part of a healthy transformer run", "times", "ms", "share of the run"),
-    "floors": ("the loop alone", "ms a step", *FLOORS),
-    "limits": ("measure", "figure", "target"),
+    "headline": ("Run", "ms a step", "Cost", "Target", "Control", "Longest pause"),
+    "breakdown": ("Part of the healthy transformer run", "Times", "ms"),
+    "peers": ("Run", "leakscope", "pytorch_memlab", "`torch.profiler`", "memray", "stormlog"),
+    "limits": ("Measure", "Figure", "Target"),
 }
 
 
@@ -31,56 +45,88 @@ class Job(NamedTuple):
 
 
 def _against(target, met):
-    return f"{target}: {'met' if met else 'MISSED'}"
+    return f"{target}, {'met' if met else 'missed'}"
 
 
-def _race(children, workload, leaking, tools, seconds):
+def _milliseconds(seconds):
+    return f"{1000 * seconds:.0f} ms"
+
+
+def _race(children, workload, leak, tools, seconds):
     """Adds each tool's CPU time over the unwatched run's, for the same number of steps."""
-    settings = {"workload": workload, "leaking": leaking, "seconds": seconds}
+    settings = {"workload": workload, "leak": leak, "seconds": seconds}
     results = children.measure("race", workload == "cuda", tools=["unwatched", *tools], **settings)
     plain = results["unwatched"]
     for result in results.values():
         scale = plain["steps"] / result["steps"] / plain["loop"]
-        result["loop_ratio"] = result["loop"] * scale
-        result["ratio"] = result["start"] / plain["loop"] + (result["loop"] + result["end"]) * scale
+        loop = result["loop"] * scale
+        result["ratio"] = result["start"] / plain["loop"] + loop + result["end"] * scale
+        result["loop_ratio"] = loop
     ours = results["leakscope"]
-    name = f"{workload}, {'leaking' if leaking else 'healthy'}, {seconds:g} s"
-    if (ours["verdict"], ours["findings"]) != (("leak", [STORE]) if leaking else ("clean", [])):
+    name = f"{NAMES[workload]}, {LEAKS[leak]}, {seconds:g} s"
+    found = leak != "list" or ours["findings"] == [STORE]
+    if ours["verdict"] != ("leak" if leak else "clean") or not found:
         name += f" (unexpected verdict: {ours['verdict']} {ours['findings']})"
-    return (name, f"{1000 * plain['loop'] / plain['steps']:.1f}"), results
+    return name, results
 
 
-def headline(children, workload, leaking, target, seconds):
-    names, results = _race(children, workload, leaking, ["control", "leakscope"], seconds)
-    ours = results["leakscope"]
+def _ratios(result, digits):
+    return f"{result['ratio']:.{digits}f} ({result['loop_ratio']:.{digits}f})"
+
+
+def headline(children, workload, leak, target, seconds):
+    tools = ["leakscope"] if leak else ["control", "leakscope"]
+    name, results = _race(children, workload, leak, tools, seconds)
+    ours, step = results["leakscope"], results["unwatched"]["loop"] / results["unwatched"]["steps"]
     figures = (
-        f"{ours['ratio']:.3f}",
-        _against(target, ours["ratio"] <= target),
-        f"{results['control']['ratio']:.3f}",
-        f"{ours['own_share']:.2%}",
-        f"{ours['start']:.2f} + {ours['end']:.2f} s",
+        f"{1000 * step:.1f}",
+        _ratios(ours, 3),
+        _against(f"{target:.2f}", ours["ratio"] <= target) if target else "",
+        "" if leak else f"{results['control']['ratio']:.3f}",
+        _milliseconds(ours["longest_step"] - step),
     )
-    return [(*names, *figures)], results
+    return [(name, *figures)], results
 
 
-def peers(children, workload, leaking, seconds):
-    names, results = _race(children, workload, leaking, FIELD, seconds)
-    cells = [f"{results[tool]['ratio']:.2f} ({results[tool]['loop_ratio']:.2f})" for tool in FIELD]
-    least = min(("leakscope", *PEERS), key=lambda tool: results[tool]["ratio"])
-    return [(*names, *cells, least)], results
+def _watch_heap(children, script, count, name):
+    with tempfile.TemporaryDirectory() as folder:
+        report = Path(folder, "report.json")
+        printed = children.python(
+            "-m", "leakscope", "run", "-o", report, HEAPS / script, str(count)
+        )
+        verdict = json.loads(report.read_text())["verdict"]
+    return name + f" (unexpected verdict: {verdict})" * (verdict != "leak"), json.loads(printed)
 
 
-def floors(children, workload, seconds):
-    names, results = _race(children, workload, False, FLOORS, seconds)
-    return [(*names, *(f"{results[tool]['loop_ratio']:.3f}" for tool in FLOORS))], results
+def big_heap(children, records):
+    name, found = _watch_heap(children, "big_heap.py", records, f"{records:,} records, leak in C")
+    pause, peak = found["longest_step"] / found["collection"], found["peak_mib"]
+    figures = (
+        f"{peak} MiB more at the peak",
+        _against("64 MiB and 1 `gc.collect()`", peak <= 64 and pause <= 1),
+        "",
+        f"{_milliseconds(found['longest_step'])}, {pause:.2f} of a `gc.collect()`",
+    )
+    return [(name, "", *figures)], found
+
+
+def fragmented_heap(children, holes):
+    script, name = "fragmented_heap.py", f"{holes:,} holes in malloc's heap, leak in C, 60 steps"
+    name, found = _watch_heap(children, script, holes, name)
+    found["unwatched"] = json.loads(children.python(HEAPS / script, str(holes)))["seconds"]
+    step, target = found["unwatched"] / 60, _against("1.5 s", found["seconds"] < 1.5)
+    pause = _milliseconds(found["longest_step"] - step)
+    return [(name, f"{1000 * step:.1f}", f"{found['seconds']:.2f} s", target, "", pause)], found
+
+
+def peers(children, workload, leak, seconds):
+    name, results = _race(children, workload, leak, ("leakscope", *PEERS), seconds)
+    return [(name, *(_ratios(results[tool], 2) for tool in ("leakscope", *PEERS)))], results
 
 
 def breakdown(children, seconds):
     found = children.measure("breakdown", workload="transformer", seconds=seconds)
-    rows = [
-        (label, f"{calls:,}", f"{1000 * spent:.0f}", f"{spent / seconds:.2%}")
-        for label, (calls, spent) in found.items()
-    ]
+    rows = [(label, f"{calls:,}", f"{1000 * spent:.0f}") for label, (calls, spent) in found.items()]
     return rows, found
 
 
@@ -156,21 +202,20 @@ def jobs(children, workloads, scale):
     def job(part, name, seconds, function, *arguments):
         return Job(part, name, 5 + seconds * scale, partial(function, children, *arguments))
 
-    for workload, leaking, target in HEADLINES:
+    for workload, leak, seconds, target in HEADLINES:
         if workload in workloads:
-            arguments = workload, leaking, target, HEADLINE_SECONDS * scale
-            yield job("headline", workload, 3 * HEADLINE_SECONDS, headline, *arguments)
+            arguments = workload, leak, target, seconds * scale
+            yield job("headline", workload, (2 if leak else 3) * seconds, headline, *arguments)
+    if "heaps" in workloads:
+        yield job("headline", "a big heap", 10, big_heap, scaled(1_000_000))
+        yield job("headline", "a fragmented heap", 7, fragmented_heap, scaled(40_000))
     if "transformer" in workloads:
-        yield job("breakdown", "transformer", HEADLINE_SECONDS, breakdown, HEADLINE_SECONDS * scale)
-    for workload in ("transformer", "mlp"):
+        seconds = BREAKDOWN_SECONDS
+        yield job("breakdown", "transformer", seconds, breakdown, seconds * scale)
+    for workload, leak in PEER_RACES:
         if workload in workloads:
-            yield job(
-                "floors", workload, 6 * FLOOR_SECONDS, floors, workload, FLOOR_SECONDS * scale
-            )
-    for workload in workloads:
-        seconds = PEER_SECONDS[workload]
-        for leaking in (False, True):
-            yield job("peers", workload, 11 * seconds, peers, workload, leaking, seconds * scale)
+            seconds = PEER_SECONDS
+            yield job("peers", workload, 9 * seconds, peers, workload, leak, seconds * scale)
     yield job("limits", "a plain step", 2, plain_step, "cpu", scaled(200_000))
     if "cuda" in workloads:
         yield job("limits", "a plain step", 4, plain_step, "cuda", scaled(50_000))

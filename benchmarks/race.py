@@ -1,17 +1,16 @@
-"""One workload under several tools at once, in processes that share one core.
+"""One workload under several tools, in processes that take short turns on one core.
 
-The kernel switches between them every few milliseconds, so all meet the same drift in the
-machine's speed. Each trains until it has had the same CPU time, and counts its steps.
+So all meet the same drift in the machine's speed. Each trains until it has had the same CPU time,
+and counts its steps. Left to the kernel, turns would be too short for caches to stay warm.
 """
 
 import gc
 import json
-import multiprocessing.connection
+import multiprocessing
 import os
 import sys
-import time
 import traceback
-from pathlib import Path
+from time import process_time
 
 import torch
 import torch._dynamo  # any optimizer imports it; here that is paid once for all the processes
@@ -20,70 +19,71 @@ from benchmarks.tools import TOOLS
 from benchmarks.workloads import WORKLOADS
 
 WARM_UP_STEPS = 3
+TURN_SECONDS = 0.02
 
 
-def train(workload, leaking, tool, seconds, start):
+def train(workload, leak, tool, seconds, crowd, wait_for_turn):
     torch.manual_seed(0)
-    training, facts, steps = WORKLOADS[workload](leaking), {}, 0
+    training, facts = WORKLOADS[workload](leak), {}
     for _ in range(WARM_UP_STEPS):
         training.step()
     training.outputs.clear()
     gc.collect()
-    clock = time.process_time  # of every thread
-    began = clock()
-    session = TOOLS[tool](start.parties, facts)
-    imported = clock() - began
-    start.wait()
-    began = clock()
-    with session as after_step:
-        entered = clock()
-        while clock() < entered + seconds:
-            training.step()
-            after_step()
-            steps += 1
-        trained = clock()
-    times = {"start": imported + entered - began, "loop": trained - entered}
-    return {**times, "end": clock() - trained, "steps": steps, **facts}
+    steps = longest = spent = 0
+    began = process_time()  # of every thread
+    with TOOLS[tool](crowd, facts) as after_step:
+        entered = process_time()
+        while spent < seconds:
+            wait_for_turn(spent)
+            first = now = process_time()
+            while now < first + TURN_SECONDS:
+                training.step()
+                after_step()
+                before, now = now, process_time()
+                steps, longest = steps + 1, max(longest, now - before)
+            spent = now - entered
+    times = {"start": entered - began, "loop": spent, "end": process_time() - now}
+    return {**times, "steps": steps, "longest_step": longest, **facts}
 
 
-def contestant(workload, leaking, tool, seconds, start):
+def contestant(referee, workload, leak, tool, seconds, crowd):
+    def wait_for_turn(spent):
+        referee.send(spent)
+        referee.recv()
+
     os.mkdir(f"run-{tool}")  # a folder of its bare name could be imported in its place
     os.chdir(f"run-{tool}")
     with open("output.txt", "w") as output:
         os.dup2(output.fileno(), 1)
         os.dup2(output.fileno(), 2)
     try:
-        result = train(workload, leaking, tool, seconds, start)
+        wait_for_turn(0)
+        referee.send(train(workload, leak, tool, seconds, crowd, wait_for_turn))
     except BaseException:
-        start.abort()
-        result = {"error": traceback.format_exc()}
-    Path("result.json").write_text(json.dumps(result))
+        referee.send(traceback.format_exc())
 
 
-def race(workload, leaking, tools, seconds):
-    if workload == "distilgpt2":
-        from transformers import GPT2LMHeadModel  # noqa: F401  (paid once, as above)
+def race(workload, leak, tools, seconds):
     forking = multiprocessing.get_context("fork")
-    start = forking.Barrier(len(tools))
-    children = [
-        forking.Process(target=contestant, args=(workload, leaking, tool, seconds, start))
-        for tool in tools
-    ]
-    for child in children:
-        child.start()
-    while running := [child.sentinel for child in children if child.exitcode is None]:
-        multiprocessing.connection.wait(running)
-        if any(child.exitcode for child in children):  # or the others would wait for it for ever
-            start.abort()
-    results = {}
-    for tool, child in zip(tools, children, strict=True):
-        died = {"error": f"its process ended with status {child.exitcode}"}
-        results[tool] = (
-            died if child.exitcode else json.loads(Path(f"run-{tool}", "result.json").read_text())
-        )
-    if errors := [f"{tool}: {each['error']}" for tool, each in results.items() if "error" in each]:
-        sys.exit("\n".join(error for error in errors if "BrokenBarrierError" not in error))
-    return results
+    pipes, spent, results = {}, {}, {}
+    for tool in tools:
+        pipes[tool], theirs = forking.Pipe()
+        arguments = theirs, workload, leak, tool, seconds, len(tools)
+        forking.Process(target=contestant, args=arguments, daemon=True).start()
+        theirs.close()
+        spent[tool] = pipes[tool].recv()
+    while spent:
+        tool = min(spent, key=spent.get)
+        pipes[tool].send(None)
+        try:
+            answer = spent[tool] = pipes[tool].recv()
+        except EOFError:
+            answer = "its process died"
+        if isinstance(answer, str):
+            sys.exit(f"{tool}: {answer}")
+        if isinstance(answer, dict):
+            results[tool] = spent.pop(tool)
+    return {tool: results[tool] for tool in tools}
 
 
 if __name__ == "__main__":

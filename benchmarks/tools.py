@@ -7,14 +7,11 @@ as it would alone. leakscope gets no such allowance.
 """
 
 import contextlib
-import importlib
 import mmap
 import os
-import threading
 import time
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_post_hook
 
 
 def counter_reader():
@@ -33,30 +30,6 @@ def nothing(crowd, facts):
     return contextlib.nullcontext(lambda: None)
 
 
-def counters(crowd, facts):
-    return contextlib.nullcontext(counter_reader())
-
-
-def unused_imports(crowd, facts):
-    """Modules that take about as long to import as leakscope, and are never called."""
-    for name in ("doctest", "imaplib", "jinja2", "mailbox", "rich.console", "xmlrpc.server"):
-        importlib.import_module(name)
-    return nothing(crowd, facts)
-
-
-def ended_thread(crowd, facts):
-    thread = threading.Thread()
-    thread.start()
-    thread.join()
-    return nothing(crowd, facts)
-
-
-def hooked_counters(crowd, facts):
-    read = counter_reader()
-    register_optimizer_step_post_hook(lambda *_: read())
-    return nothing(crowd, facts)
-
-
 def leakscope(crowd, facts):
     from leakscope import watch
 
@@ -65,9 +38,7 @@ def leakscope(crowd, facts):
         with watch() as scope:
             yield lambda: None
         report = scope.report
-        diagnosis = report._diagnosis
-        facts["own_share"] = diagnosis.watch_seconds / diagnosis.seconds
-        facts["verdict"], facts["snapshots"] = report.verdict, diagnosis.snapshots
+        facts["verdict"], facts["snapshots"] = report.verdict, report._diagnosis.snapshots
         facts["findings"] = [
             [finding.holder, finding.stored_at and finding.stored_at.source.strip()]
             for finding in report.findings
@@ -127,6 +98,5 @@ def stormlog(crowd, facts):
 TOOLS = {
     "unwatched": nothing,
     "control": nothing,
-    **{tool.__name__: tool for tool in (counters, unused_imports, ended_thread, hooked_counters)},
     **{tool.__name__: tool for tool in (leakscope, memlab, profiler, memray, stormlog)},
 }

@@ -19,7 +19,7 @@ def test_a_short_headline_run(tmp_path):
     raw = tmp_path / "raw.json"
     done = benchmark("--parts", "headline", "--workloads", "mlp", "--scale", 0.02, "--json", raw)
     assert done.returncode == 0, done.stderr
-    assert "mlp, healthy, 0.8 s" in done.stdout
+    assert "| MLP, healthy, 0.8 s |" in done.stdout
     (job,) = json.loads(raw.read_text())
     assert list(job["raw"]) == ["unwatched", "control", "leakscope"]
     assert job["raw"]["leakscope"]["findings"] == []

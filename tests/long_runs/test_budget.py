@@ -62,8 +62,8 @@ def test_a_walk_that_is_cut_short_is_said_in_the_report(depth):
         scope.step()
     report = scope.report
     assert ("cut-short" in [note.kind for note in report.notes]) == (depth == 4)
-    assert ("cut short" in str(report)) == (depth == 4)
-    assert "Watching cost" in str(report)
+    assert ("cut short" in " ".join(str(report).split())) == (depth == 4)
+    assert "Watching cost" in " ".join(str(report).split())
 
 
 @pytest.mark.parametrize("words", [["-c", "import leakscope"], ["-m", "leakscope", "--help"]])
