@@ -103,8 +103,8 @@ class Schedule:
         if age < _OPENING[-1]:
             return False
         rose = step >= self.last + _LEAST_GAP and self._rose(levels)
-        if rose and self.calm and step >= 2 * self._onset:
-            self._onset, self._credit, self._base = step, _ONSET_SNAPSHOTS, dict(self._highs)
+        if rose and self.calm:
+            self._begin_rise(step)
         if rose and self.alert(step):
             self._credit -= 1
             return True
@@ -115,6 +115,10 @@ class Schedule:
                 self._halt_credit -= 1
                 return True
         return (rose or (planned and step >= self._next_step)) and self.affords(seconds, spent)
+
+    def _begin_rise(self, step: int) -> None:
+        if step >= 2 * self._onset:
+            self._onset, self._credit, self._base = step, _ONSET_SNAPSHOTS, dict(self._highs)
 
     def affords(self, seconds: float, spent: float) -> bool:
         budget = self._budget * seconds
@@ -153,7 +157,9 @@ class Schedule:
             self.last, self._next_step = step, (step // self._every + 1) * self._every
             return
         gain = max((n - self._highs.get(device, n) for device, n in levels.items()), default=0)
-        self.calm = gain < self._threshold / 2 * max(1, step - self.last)
+        was_calm, self.calm = self.calm, gain < self._threshold / 2 * max(1, step - self.last)
+        if was_calm and not self.calm and step - self._origin > _OPENING[-1]:
+            self._begin_rise(step)  # this snapshot came before the rise was large enough to ask
         self.last, self._cost = step, cost
         self._urgent = self._urgent if self._urgent and self._urgent > step else None
         self._spent += cost

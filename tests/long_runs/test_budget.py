@@ -73,3 +73,8 @@ def test_starting_loads_nothing_heavy(words):
     loaded = {line.rpartition("|")[2].strip().partition(".")[0] for line in lines}
     assert "leakscope" in loaded
     assert not loaded & {"torch", "pandas", "matplotlib"}
+
+
+def test_a_rise_is_followed_even_if_a_snapshot_falls_on_its_first_steps():
+    taken = snapshot_steps(250, cost=60, level=lambda step: MIB + max(0, step - 90) * 5000)
+    assert sum(step > 128 for step in taken) >= 2

@@ -170,3 +170,8 @@ def test_a_cache_that_fills_ever_more_slowly_is_not_accused(gaps):
         return case.judge(lambda step: 1 - 2.718 ** (-pace * step)).shape != GROWING
 
     assert misses(check, gaps) == []
+
+
+def test_a_look_just_after_a_long_gap_does_not_make_its_growth_a_lump():
+    steps = [1, 2, 3, 4, 16, 64, 158, 159, 250, 251]
+    assert trend.judge(steps, [0, 0, 0, 0, 0, 0, 28, 29, 120, 120]).shape == GROWING

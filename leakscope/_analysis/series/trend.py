@@ -85,8 +85,10 @@ def _without_lump(steps: Steps, values: Values) -> tuple[Values, int]:
     """One allocation, such as a library's cache, would pass for a ramp between sparse points."""
     gains = [0, *(after - before for before, after in pairwise(values))]
     at = max(range(1, len(gains)), key=gains.__getitem__)
-    rates = [gains[n] / (steps[n] - steps[n - 1]) for n in range(at, len(gains))]
-    alone = len(rates) > 1 and rates[0] > _APART * max(rates[1:])
+    rates = [0.0, *(gains[n] / (steps[n] - steps[n - 1]) for n in range(1, len(gains)))]
+    alone = at + 1 < len(rates) and rates[at] > _APART * max(rates[at + 1 :])
+    if steps[-1] - steps[at] < _QUIET_STEPS:  # too soon to show that an earlier pace has ended
+        alone &= rates[at] > _APART * rates[at - 1]
     if not alone or gains[at] < _APART * (sum(gain for gain in gains if gain > 0) - gains[at]):
         return values, 0
     if values[-1] < values[at] - gains[at] / 2:  # it was a tooth
