@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 import sys
 import tempfile
 from pathlib import Path
 
+from leakscope._delivery import save_all
 from leakscope._diffs import patch_takes
 from leakscope._fix import delivery, sameness
 from leakscope._fix.orders import Task
@@ -15,7 +17,13 @@ from leakscope._fix.runs import Start, start_python
 from leakscope._fix.search import MOST_RUNS, CannotTellError, Cure, Search
 from leakscope._fix.sources import contents
 from leakscope._launch.job import INCONCLUSIVE_STATUS, LEAK_STATUS
+from leakscope._model.results import Proof
+from leakscope._options import Options
+from leakscope._render import layout
+from leakscope._render.document import Document
 from leakscope._render.escapes import printable
+from leakscope._render.proving import proof_block
+from leakscope._report import Report
 from leakscope._units import plural, size
 
 _MOST_NAMES = 5
@@ -45,7 +53,7 @@ def find_and_prove(task: Task, apply: bool, start: Start = start_python) -> int:
         finally:
             if search is not None:
                 _warn_of_leftovers(search)
-    return _conclude(search, task.options.folder, apply)
+    return _conclude(search, task.options, apply)
 
 
 def _without_leaks(first: Outcome) -> int:
@@ -69,16 +77,18 @@ def _warn_of_leftovers(search: Search) -> None:
         _say(f"Do not trust what a rejected edit wrote: {', '.join(names[:_MOST_NAMES])}{more}")
 
 
-def _conclude(search: Search, folder: str, apply: bool) -> int:
-    own, delivered = search.own, True
+def _conclude(search: Search, options: Options, apply: bool) -> int:
+    own, delivered, folder, proofs = search.own, True, options.folder, []
     if own.changes:
-        _prove(search.first, own)
+        proofs.append(_prove(search, own, folder))
         delivered = _deliver(own, folder, apply)
     if search.upstream:
-        _prove(search.first, search.upstream)
-        _say("This edit is inside an installed package, so it is not applied. Send it upstream:")
-        changes = search.upstream.changes[len(own.changes) :]
-        _show(delivery.diff(contents(changes), folder))
+        proofs.append(_prove(search, search.upstream, folder))
+        _say("It is not applied. Send it upstream:")
+        _show(os.fsencode(proofs[-1].patch))
+    if proofs:
+        proved = dataclasses.replace(search.report._diagnosis, proofs=tuple(proofs))
+        save_all(Report(search.report._run, proved), options.out, set())
     remaining = own.outcome.diagnosis.findings
     for finding in remaining:
         at = f" ({finding.stored_at.file}:{finding.stored_at.line})" if finding.stored_at else ""
@@ -105,27 +115,36 @@ def _deliver(cure: Cure, folder: str, apply: bool) -> bool:
     return patchable or apply
 
 
-def _prove(first: Outcome, cure: Cure) -> None:
-    def growth(outcome: Outcome) -> str:
-        rate = sum(finding.bytes_per_step for finding in outcome.diagnosis.findings)
-        return f"{size(rate)}/{outcome.diagnosis.unit}" if rate else "no leak"
-
-    allowed, steps = cure.allowed, plural(first.diagnosis.steps, first.diagnosis.unit)
-    tolerance = max((each[-1] for each in allowed.tolerances.values() if each), default=0)
-    how = f"within {tolerance:.0e}, as it varies by itself" if tolerance else "bit for bit"
-    extent = "where it was cut; nothing later is proved" if first.cut_short else "the whole program"
-    _say("", *(f"PROVED  {title}" for title in cure.titles))
-    _say(f"  Growth  {growth(first)} before, {growth(cure.outcome)} after")
-    _say(f"  Ran     {steps}, {extent}; exit status {first.status} both times")
-    _say(f"  Same    {', '.join(sameness.compared(first, allowed))}", f"          {how}")
-    if allowed.skipped or any(allowed.words.values()):
-        _say("          but for output that differs between unedited runs too")
-    if first.text["stdout"].count("grad_fn=<") != cure.outcome.text["stdout"].count("grad_fn=<"):
-        _say("          but printed tensors lose their grad_fn")
-    if cure.lossy:
-        _say("  Caveat  It changes what is kept. Check that no other program reads that")
+def _prove(search: Search, cure: Cure, folder: str) -> Proof:
+    first, allowed, in_library = search.first, cure.allowed, cure is search.upstream
+    printed = (each.text["stdout"].count("grad_fn=<") for each in (first, cure.outcome))
+    caveats = {
+        "Output that differs between unedited runs too was not compared.": allowed.skipped
+        or any(allowed.words.values()),
+        "Printed tensors lose their grad_fn.": len(set(printed)) > 1,
+        "It changes what is kept. Check that no other program reads that.": cure.lossy,
+        "This edit is inside an installed package.": in_library,
+    }
     for device in sorted(first.unread_devices):
-        _say(f"  Caveat  {device} gets a known sum wrong, so no value on it was compared")
+        caveats[f"{device} gets a known sum wrong, so no value on it was compared."] = True
+    changes = cure.changes[len(search.own.changes) if in_library else 0 :]
+    proof = Proof(
+        edits=tuple(cure.titles),
+        patch=os.fsdecode(delivery.diff(contents(changes), folder)),
+        in_library=in_library,
+        bytes_per_step_before=sum(each.bytes_per_step for each in first.diagnosis.findings),
+        bytes_per_step_after=sum(each.bytes_per_step for each in cure.outcome.diagnosis.findings),
+        steps=first.diagnosis.steps,
+        whole_program=not first.cut_short,
+        exit_status=first.status,
+        same=tuple(sameness.compared(first, allowed)),
+        tolerance=max((each[-1] for each in allowed.tolerances.values() if each), default=0),
+        caveats=tuple(text for text, holds in caveats.items() if holds),
+    )
+    block = proof_block(proof, first.diagnosis.unit)
+    shown = block._replace(fields=block.fields[1:])  # the diff follows
+    print(f"\n{layout.text(Document([shown], [], '')).rstrip()}", file=sys.stderr, flush=True)
+    return proof
 
 
 def _show(diff: bytes) -> None:

@@ -7,7 +7,6 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from leakscope._analysis.diagnose import diagnose
 from leakscope._fix import written
 from leakscope._fix.orders import EVENTS, RUN_FILE, STREAMS
 from leakscope._model.records import End, Header
@@ -15,6 +14,7 @@ from leakscope._model.results import Diagnosis, Finding
 from leakscope._model.run import Run
 from leakscope._options import RUN_SUFFIX
 from leakscope._ranks import load_runs
+from leakscope._report.single import Report, report_on
 from leakscope._runfile import read_run
 
 Result = tuple[float, int]  # a norm and a checksum
@@ -26,13 +26,17 @@ class Outcome:
     status: int | None  # None if it ran out of time
     seconds: float
     runs: list[Run]  # one for each watched process
-    diagnosis: Diagnosis
+    report: Report
     text: dict[str, str]  # by stream, and by written file
     results: Results = field(default_factory=lambda: defaultdict(list))
     computing: int = 0  # how many processes had results
     loaded: dict[str, int] = field(default_factory=dict)  # the user's files, and when last changed
     unread_devices: set[str] = field(default_factory=set)  # they do not compute
     written: dict[str, int] = field(default_factory=dict)  # bytes, by path
+
+    @property
+    def diagnosis(self) -> Diagnosis:
+        return self.report._diagnosis
 
     @property
     def cut_short(self) -> bool:
@@ -59,10 +63,10 @@ def read_outcome(folder: Path, status: int | None, seconds: float) -> Outcome:
     text = {name: _text(folder / name) for name in STREAMS.values()}
     if runs := [read_run(path) for path in sorted(folder.glob(f"*{RUN_SUFFIX}"))]:
         named = folder / RUN_FILE  # absent where the first process became a rank
-        diagnosis = load_runs([named if named.exists() else folder])._diagnosis
+        report = load_runs([named if named.exists() else folder])
     else:
-        diagnosis = diagnose(Run(Header(1)))
-    outcome = Outcome(status, seconds, runs, diagnosis, text)
+        report = report_on(Run(Header(1)))
+    outcome = Outcome(status, seconds, runs, report, text)
     files = written.Files()
     processes = [_read_events(path, outcome, files) for path in folder.glob(f"{EVENTS}-*")]
     # Their numbers and the order of their starts differ from run to run, but not what they compute.

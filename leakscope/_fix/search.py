@@ -63,6 +63,7 @@ class Search:
     def _first_run(self) -> Outcome:
         """One that later runs can be compared with."""
         first = self._run("as it is")
+        self.report = first.report  # the one that the user's outputs hold
         self._limit = _SLOWER * first.seconds + _GRACE_SECONDS
         options = dataclasses.replace(self._task.options, out=())
         self._task = dataclasses.replace(self._task, options=options)

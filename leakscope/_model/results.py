@@ -82,6 +82,23 @@ class Process:
 
 
 @dataclass(frozen=True)
+class Proof:
+    """Edits that `leakscope fix` ran, and what the edited run had in common with this one."""
+
+    edits: tuple[str, ...]
+    patch: str
+    in_library: bool  # the patch is for an installed package, on top of the proof before
+    bytes_per_step_before: int
+    bytes_per_step_after: int
+    steps: int
+    whole_program: bool
+    exit_status: int | None
+    same: tuple[str, ...]  # what was compared
+    tolerance: float  # 0 is bit for bit
+    caveats: tuple[str, ...]
+
+
+@dataclass(frozen=True)
 class Timeline:
     """One device's counter, a point for each row at which it was read. The tuples are parallel."""
 
@@ -110,6 +127,7 @@ class Diagnosis:
     growth_bytes: dict[str, int] = field(default_factory=dict)
     unattributed_bytes: dict[str, int] = field(default_factory=dict)
     failure: Failure | None = None
+    proofs: tuple[Proof, ...] = ()
     running: bool = False
     cut_short: bool = False  # watching ended before the program did
     smallest_leak: int | None = None  # bytes a step that this run could have shown

@@ -85,7 +85,7 @@ def report_dict(run: Run, diagnosis: Diagnosis) -> dict[str, Any]:
         "smallest_leak_bytes_per_step": diagnosis.smallest_leak,
         "to_settle": diagnosis.to_settle or None,
         "ladders": [_pick(one, "device", "step", "rungs") for one in latest_ladders(diagnosis)],
-        **_pick(diagnosis, "resident", "line_tables"),
+        **_pick(diagnosis, "resident", "line_tables", "proofs"),
         "environment": dict(run.header.environment),
     }
 

@@ -2,7 +2,7 @@
 
 from leakscope._model.results import Diagnosis
 from leakscope._model.run import Run
-from leakscope._render import no_leak, tables, wording
+from leakscope._render import no_leak, proving, tables, wording
 from leakscope._render.document import Block, Document
 
 _FULL_FINDINGS = 3
@@ -11,6 +11,7 @@ _BRIEF_FIELDS = ("Ranks", "Process", "Holder", "Stored")
 
 def _blocks(run: Run, diagnosis: Diagnosis) -> list[Block]:
     blocks = [wording.finding_block(finding, run, diagnosis) for finding in diagnosis.findings]
+    blocks += proving.proof_blocks(diagnosis)
     if diagnosis.failure:  # "CLEAN" would be a poor first word on a run that died
         blocks.append(wording.failure_block(diagnosis.failure, diagnosis.unit))
     if not diagnosis.findings:

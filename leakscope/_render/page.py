@@ -17,7 +17,7 @@ from markupsafe import Markup
 from leakscope._model.comparison import Comparison
 from leakscope._model.results import Diagnosis, Link
 from leakscope._model.run import Run
-from leakscope._render import moments, no_leak, page_data, tables, wording
+from leakscope._render import moments, no_leak, page_data, proving, tables, wording
 from leakscope._render.document import Block, Table
 from leakscope._render.escapes import printable
 from leakscope._render.patches import APPLY, diff_lines
@@ -103,13 +103,16 @@ def _template() -> jinja2.Template:
 
 def _page(screen: Screen, sections: list[Section], data: dict[str, Any]) -> str:
     script = '"use strict";\n' + "".join(map(_asset, _SCRIPTS))
+    blocks = [card.block for card in screen.cards] + [b for one in sections for b in one.blocks]
+    patches = [block.patch for block in blocks if block.patch]
     return _template().render(
         screen._asdict(),
+        patches=patches,
         sections=[one for one in sections if one.scripted or one.tables or one.blocks],
         style=Markup(_asset("page.css")),
         script=Markup(script),
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
-        data=Markup(page_data.embedded(page_data.common(screen) | data)),
+        data=Markup(page_data.embedded(page_data.common(screen, patches) | data)),
     )
 
 
@@ -123,6 +126,7 @@ def _sections(run: Run, diagnosis: Diagnosis, screen: Screen, snapshots: int) ->
     death = [wording.failure_block(failure, unit)] if failure else []
     resident = tables.resident_by_role(run, diagnosis) + tables.resident_by_module(run, diagnosis)
     return [
+        Section("proof", "Proof", blocks=proving.proof_blocks(diagnosis)),
         Section("post-mortem", "Why it died", "", tables.post_mortem(diagnosis), death),
         Section("notes", "Notes", blocks=notes),
         Section("processes", "Processes", "", tables.processes(diagnosis)),

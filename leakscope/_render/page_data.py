@@ -34,14 +34,10 @@ def _chart(chart: Chart) -> dict[str, Any]:
     }
 
 
-def common(screen: Screen) -> dict[str, Any]:
+def common(screen: Screen, patches: list[str]) -> dict[str, Any]:
     # The markup shows a patch with its tabs and control codes replaced; this is the one to copy.
-    patches = {
-        card.number: card.block.patch.encode(errors="replace").decode()
-        for card in screen.cards
-        if card.block.patch
-    }
-    return {"charts": [_chart(chart) for chart in screen.charts], "patches": patches}
+    exact = [patch.encode(errors="replace").decode() for patch in patches]
+    return {"charts": [_chart(chart) for chart in screen.charts], "patches": exact}
 
 
 def _chosen(snapshots: list[Snapshot]) -> set[int]:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from leakscope._model.comparison import Comparison
 from leakscope._model.results import Diagnosis, Link
 from leakscope._model.run import Run
-from leakscope._render import charts, inventory, moments, no_leak, wording
+from leakscope._render import charts, inventory, moments, no_leak, proving, wording
 from leakscope._render.document import Block, Field, Prose, field
 from leakscope._units import duration, size
 
@@ -131,6 +131,10 @@ def report_screen(run: Run, diagnosis: Diagnosis) -> Screen:
         # Where there is room. Without a patch, the line that made the value is the next best lead.
         room = ["Keeps"] * (len(cards) == 1) + ["Made"] * (cards[0].block.patch is None)
         verdict, aside, lead = cards[0].block, death, _brief(cards[0], (*_LEAD_FIELDS, *room))
+        for proof in proving.proof_blocks(diagnosis)[:1]:
+            where = _brief(cards[0], ("Holder", "Stored")).block.fields if len(cards) == 1 else ()
+            proved = proof._replace(fields=(*where, *proof.fields))
+            lead = Card(proved, f"Proved: {proof.headline}", colour=proof.tone)
     elif death:
         verdict, aside = death, no_leak.verdict_block(run, diagnosis)
         lead = Card(death, "Why it died", colour="bad")

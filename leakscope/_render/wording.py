@@ -5,6 +5,7 @@ ASCII, so that any console can show them.
 """
 
 from collections.abc import Iterable
+from dataclasses import replace
 
 from leakscope._model.base import Location
 from leakscope._model.failures import Failure
@@ -249,6 +250,8 @@ def _processes_field(finding: Finding, diagnosis: Diagnosis) -> Field:
 
 
 def finding_block(finding: Finding, run: Run, diagnosis: Diagnosis) -> Block:
+    if diagnosis.proofs:  # their patches were run, and this one perhaps rejected
+        finding = replace(finding, patch=None)
     fields = [_rate_field(finding, diagnosis), _limit_field(finding, diagnosis)]
     if finding.ranks:
         fields.append(_ranks_field(finding, diagnosis))

@@ -37,6 +37,8 @@ def test_two_leaks_get_one_diff_that_cures_them_and_no_file_is_touched(train, fi
         "rows.append(torch.randn(64, 256)[0, :4].clone())",
     ]
     assert "Whatever it writes" in done.stderr.partition("Run 1")[0]
+    [proof] = json.loads(script.with_name("first.json").read_text())["proofs"]
+    assert (proof["patch"], proof["steps"], proof["bytes_per_step_after"]) == (done.stdout, 30, 0)
     for part in ("30 steps, the whole program", "sets of weights (30)", "bit for bit"):
         assert part in done.stderr
     assert script.read_bytes() == source

@@ -14,7 +14,7 @@ from leakscope._model.base import Location
 from leakscope._model.comparison import Side
 from leakscope._model.cuda import Device, Ladder, LineTable, ProfiledLine, Resident, Rung
 from leakscope._model.failures import Event, Failure, OutOfMemory
-from leakscope._model.results import Account, Diagnosis, Finding, Link, Note, Timeline
+from leakscope._model.results import Account, Diagnosis, Finding, Link, Note, Proof, Timeline
 from leakscope._model.run import Run
 from leakscope._ranks import load_runs
 from leakscope._report import Report
@@ -249,6 +249,12 @@ def awkward():
     return diagnosed(run, timelines, "leak", [one], notes=notes, failure=failure, **details)
 
 
+def proved():
+    patch, same = PATCH.replace(".detach()", ".item()"), ("losses (500)", "printed text")
+    proof = Proof(("store .item()",), patch, False, RATE, 0, 500, True, 0, same, 0.0, ())
+    return diagnosed(*run_of(500, RATE), "leak", [finding()], proofs=(proof,))
+
+
 def calls():
     run, timelines = run_of(500, RATE)
     run.header = records.Header(1, command="train.py", subject="Agent.act")
@@ -272,6 +278,7 @@ SAMPLES = {
     "crowded": crowded,
     "awkward": awkward,
     "calls": calls,
+    "proved": proved,
 }
 
 

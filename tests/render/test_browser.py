@@ -193,6 +193,19 @@ def test_the_copied_patch_is_exact(sample, visit):
     assert page.evaluate("navigator.clipboard.readText()") == patch
 
 
+def test_a_proved_patch_takes_the_place_of_the_suggested_one(sample, visit):
+    report = sample("proved")
+    page = visit(report)
+    expect(page.locator("#lead h2")).to_have_text("Proved: store .item()")
+    expect(page.locator("#lead dd").last).to_be_in_viewport(ratio=1)
+    expect(page.locator("#lead")).to_contain_text("16.1 MiB/step before, no leak after")
+    page.locator("#lead").get_by_role("button", name="Copy patch").click()
+    expect(page.locator("#lead button")).to_have_text("Copied")
+    copied = page.evaluate("navigator.clipboard.readText()")
+    assert copied == report.to_dict()["proofs"][0]["patch"]
+    assert "q_values.detach()" not in page.inner_text("main") + str(report)
+
+
 def test_the_users_text_stays_text(sample, visit, awkward_text):
     page = visit(sample("awkward"))
     shown = printable(awkward_text)
