@@ -214,6 +214,22 @@ def test_a_holder_that_stops_growing_is_clean(name):
     watch(name, leaks=False).assert_clean()
 
 
+def test_a_tensor_on_a_custom_functions_ctx_is_part_of_the_graph():
+    class Gate(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, value):
+            ctx.mask = torch.ones(ELEMENTS)
+            return value * 2
+
+    kept, weight = [], torch.ones(1, requires_grad=True)
+    with leakscope.watch(out=None, quiet=True) as scope:
+        for _ in scope.steps(range(STEPS)):
+            kept.append(Gate.apply(weight))
+    (finding,) = scope.report.findings
+    assert (finding.kind, finding.holder) == ("retained-graph", "kept[*]")
+    assert f"float32[{ELEMENTS}]" in finding.keeps
+
+
 def test_a_list_in_another_threads_frame():
     inbox, kept_all = queue.Queue(), threading.Event()
 

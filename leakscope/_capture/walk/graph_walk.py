@@ -15,6 +15,7 @@ import torch
 from leakscope._capture.base.racy_reads import HIDDEN, UNREAD, grad, saved_values
 from leakscope._capture.base.torch_private import NO_SEQUENCE_NR, is_tensor_type
 from leakscope._capture.walk.node_ages import NodeAges
+from leakscope._capture.walk.references import attached
 from leakscope._capture.walk.storages import Groups, Ledger, Look
 
 NODE_BYTES = 700  # measured with malloc: 600 to 800 across ops
@@ -117,7 +118,7 @@ class NodeWalker:
         name = type(node).__name__
         values = [UNREAD] if found.unread else saved_values(node)
         if issubclass(type(node), _FunctionBase):  # a custom Function's node is its ctx
-            values += [part for part in gc.get_referents(node) if type(part) is dict]
+            values += attached(node)
         elif name in _SILENT_NODES:
             found.opaque = True
         looks = len(layer.saved)

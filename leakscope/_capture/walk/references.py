@@ -203,6 +203,17 @@ def read_slots(obj: object, layout: Layout) -> Named:
     return found
 
 
+def attached(obj: object) -> list[Any]:
+    """What leads to the attributes of a tensor or a ctx. Asking for `__dict__` would make one.
+
+    From Python 3.13 an object without one may refer to the values themselves.
+    """
+    parts = gc.get_referents(obj)
+    if sys.version_info >= (3, 13):
+        return [part for part in parts if part is not type(obj)]
+    return [part for part in parts if type(part) is dict]
+
+
 def function_parts(function: Any) -> Named:
     """Closure variables and defaults, but not the globals, which lead everywhere."""
     found: Named = [

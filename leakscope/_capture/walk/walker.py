@@ -33,6 +33,7 @@ from leakscope._capture.walk.references import (
     Layout,
     Layouts,
     Named,
+    attached,
     cache_parts,
     class_variables,
     function_parts,
@@ -301,8 +302,7 @@ class Walker:
         for name, read in _read_hooks:
             if (hooks := read(tensor)) is not None:
                 self._meet(hooks, tally, "." + name, weight, hops)
-        # Asking a plain tensor for its __dict__ would make it one.
-        if type(tensor) is not torch.Tensor or dict in map(type, gc.get_referents(tensor)):
+        if type(tensor) is not torch.Tensor or attached(tensor):
             self._attributes(tensor, layout, tally, weight, hops)
 
     def _named(self, named: Named, tally: Tally, weight: float, hops: int) -> None:
