@@ -180,6 +180,11 @@ def test_a_librarys_own_wording_gets_the_post_mortem(simulator, message):
     assert "kept[*]" in oom(simulator, source, "leak")["cause"]
 
 
+def test_a_librarys_error_on_an_empty_device_is_not_put_down_to_other_processes(simulator):
+    failure = oom(simulator, "raise RuntimeError('cuFFT error: CUFFT_ALLOC_FAILED')", None)
+    assert "cuFFT" in failure["cause"] and failure["figures"]["device total"] == 1024 * MIB
+
+
 def test_free_blocks_in_a_private_pool_are_not_fragmentation(simulator):
     source = """
     pool = torch.cuda.MemPool()

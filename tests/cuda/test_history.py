@@ -121,8 +121,10 @@ def test_the_programs_history_is_left_alone(gpu, started):
 
 def test_malloc_async_has_no_stacks(gpu):
     report = gpu.call(loop, env={"PYTORCH_CUDA_ALLOC_CONF": "backend:cudaMallocAsync"})
-    assert [finding["kind"] for finding in report["findings"]] == ["unattributed"]
-    assert any("keeps no history" in note["text"] for note in report["notes"])
+    found = [(each["device"], each["kind"]) for each in report["findings"]]
+    # On a card the driver may keep host memory for each block too.
+    assert [each for each in found if each[0] != "cpu"] == [("cuda:0", "unattributed")], report
+    assert any("keeps no history" in note["text"] for note in report["notes"]), report
 
 
 def test_a_history_of_pinned_memory_alone_is_left_alone(gpu):

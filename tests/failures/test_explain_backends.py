@@ -103,6 +103,7 @@ def test_a_leak_is_blamed_on_a_device_whose_counters_are_not_read(message, devic
         (3, [35.5, 3.5], "another process: about 35.5 GiB"),
         (3, [0.4, 3.5, 35.1], "another process: about 35.5 GiB"),
         (3, [0.03], "another process"),  # too small to be ours, like the MPS server
+        (38, [17179869184], "Live tensors"),  # how WSL says that it does not know
     ],
 )
 def test_this_process_is_found_among_those_listed_by_number(allocated, processes, says):

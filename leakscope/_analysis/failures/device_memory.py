@@ -21,6 +21,7 @@ from leakscope._analysis.failures.shortage import (
     Shortage,
     own_process,
 )
+from leakscope._model.cuda import Levels
 from leakscope._model.failures import Failure, Footprint, OutOfMemory
 from leakscope._model.results import Finding
 from leakscope._model.run import Run
@@ -34,6 +35,7 @@ _STAGES = {
 _LIVE = "empty_cache() will not help: it frees no live tensor."
 _RECENT_STEPS = 20
 _LARGE_SHARE = 0.25
+_SMALL_DEVICE = 4 * GIB
 
 Verdict = tuple[str, str, list[str]]  # reason, cause and advice
 
@@ -48,7 +50,7 @@ def judge(
     shortage = _shortage(run, oom, said.figures)
     findings = [finding for finding in findings if finding.device == oom.device]
     if shortage is None:
-        return _without_figures(findings, plain, said, oom)
+        return _without_figures(run, findings, plain, said, oom)
     # The message has the exact request but few digits; from 1 GiB on, the segment is nearer.
     told = said.figures.get("requested", shortage.requested)
     case = _Case(run, findings, oom, shortage, told if told < GIB else shortage.requested)
@@ -60,7 +62,8 @@ def judge(
 def _without_counters(findings: Sequence[Finding], plain: Failure, said: Sighting) -> Failure:
     """For a device such as MPS or XPU, of which there is only the walk and the message."""
     leaks = [finding for finding in findings if finding.device != "cpu"]
-    if leaks and culprits.held(leaks) >= BLAMED_SHARE * said.figures.get("allocated", 0):
+    least = BLAMED_SHARE * said.figures.get("allocated", _SMALL_DEVICE)
+    if culprits.held(leaks) >= max(least, said.figures.get("requested", 1)) > 0:
         return _likely_leak(leaks, plain)
     shortage = Shortage.from_message(said.figures)
     obstacle = shortage.obstacle() if shortage else None
@@ -76,14 +79,16 @@ def _likely_leak(leaks: list[Finding], plain: Failure) -> Failure:
 
 
 def _without_figures(
-    findings: list[Finding], plain: Failure, said: Sighting, oom: OutOfMemory
+    run: Run, findings: list[Finding], plain: Failure, said: Sighting, oom: OutOfMemory
 ) -> Failure:
     """For an error that says neither what was asked for nor what was free."""
     if said.name == "absurd":
         return replace(plain, reason="spike" if oom.step else "never-fitted")
     if findings and culprits.held(findings) >= BLAMED_SHARE * oom.total_bytes:
         return _likely_leak(findings, plain)
-    if said.name == "driver-refused" and oom.reserved_bytes < BLAMED_SHARE * oom.total_bytes:
+    least = BLAMED_SHARE * oom.total_bytes
+    free = [one.device_free or 0 for one in run.all(Levels) if one.device == oom.device][-1:]
+    if said.name == "driver-refused" and max([oom.reserved_bytes, *free]) < least:
         cause = (
             f"{oom.device} was full, most likely with other processes: this program's torch held "
             f"{size(oom.reserved_bytes)} of its {size(oom.total_bytes)}."
@@ -103,7 +108,7 @@ def _shortage(run: Run, oom: OutOfMemory, told: dict[str, int]) -> Shortage | No
     free = told.get("free") if oom.free_bytes is None else oom.free_bytes
     if requested is None or free is None:
         return None
-    process = own_process(told, oom.reserved_bytes)
+    process = own_process(told, oom.reserved_bytes, oom.total_bytes)
     if process is None and (seen := _excess(run, oom.device, "process", "reserved")):
         process = oom.reserved_bytes + seen[-1]
     capped = oom.allowed_bytes is not None and oom.allowed_bytes < oom.total_bytes

@@ -15,14 +15,16 @@ EXPANDABLE = "Set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True."
 EXPANDED = "Expandable segments are on already."
 
 
-def own_process(known: Mapping[str, int], reserved: int) -> int | None:
+def own_process(known: Mapping[str, int], reserved: int, total: int) -> int | None:
     """In a container torch does not know its own PID, and lists itself as "Process N".
 
-    It is then the smallest that is large enough for torch's reserve.
+    It is then the smallest that is large enough for torch's reserve. On WSL, torch prints
+    NVML's "not available" as a size: 17179869184.00 GiB.
     """
     listed = (size for name, size in known.items() if name.startswith("listed"))
     fitting = (size for size in listed if size and size >= reserved - _ROUNDING_BYTES)
-    return known.get("process") or min(fitting, default=None)
+    found = known.get("process") or min(fitting, default=None)
+    return found if found and found <= 2 * total else None
 
 
 @dataclass(frozen=True)
@@ -48,7 +50,7 @@ class Shortage:
             known["free"],
             known["allocated"] - pooled,
             reserved,
-            own_process(known, reserved),
+            own_process(known, reserved, known["total"]),
             known.get("allowed"),
             pooled,
         )
