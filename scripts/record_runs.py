@@ -67,8 +67,14 @@ def record(source, what):
             finally:
                 os._exit(0)
         os.waitpid(pid, 0)
-        text = (folder / "run.leaks").read_text()
-    return FOLDERS.sub(r'"\1/', re.sub(r'"host":"[^"]*"', '"host":""', text, count=1))
+        return (folder / "run.leaks").read_text()
+
+
+def store(text, path):
+    """Compressed, and without this machine's name and folders."""
+    text = FOLDERS.sub(r'"\1/', re.sub(r'"host":"[^"]*"', '"host":""', text, count=1))
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(lzma.compress(text.encode()))
 
 
 def main():
@@ -79,9 +85,7 @@ def main():
     torch.set_num_threads(1)
     for name, group, source, what in programs():
         if not args.names or {name, group} & set(args.names):
-            path = args.into / group / f"{name}.leaks.xz"
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_bytes(lzma.compress(record(source, what).encode()))
+            store(record(source, what), args.into / group / f"{name}.leaks.xz")
 
 
 if __name__ == "__main__":

@@ -106,7 +106,8 @@ def of_series(
     gained = values[end - 1] - values[found.onset] if found.rises else 0
     if shape == trend.GROWING:  # from the start, and on to the last step
         gained = round(found.rate * (max(steps[end - 1], history.run.steps) - first_step + 1))
-        if found.onset and values[found.onset - 1] > values[found.onset]:  # it was trimmed there
+        fall = values[found.onset - 1] - values[found.onset] if found.onset else 0
+        if fall > found.rate:  # it was trimmed there; less is jitter, after a warm-up
             gained += values[found.onset] - min(values[: found.onset + 1])
     return Gain(
         history,
