@@ -56,11 +56,15 @@ def _on_sigterm() -> None:
     try:
         for scope in open_scopes[::-1]:
             scope._finish(KeyboardInterrupt())  # like Ctrl-C, it cuts into a step and is no failure
-        deadline = time.monotonic() + _LONGEST_WAIT_SECONDS
-        while _closing and time.monotonic() < deadline:
-            time.sleep(0.01)
+        wait_for_closing()
     finally:
         _termination.terminate()
+
+
+def wait_for_closing() -> None:
+    deadline = time.monotonic() + _LONGEST_WAIT_SECONDS
+    while _closing and time.monotonic() < deadline:
+        time.sleep(0.01)
 
 
 def _close_all() -> None:

@@ -44,4 +44,5 @@ def describe_run(options: Options, subject: str | None, command: str | None) -> 
         budget=options.budget,
         job=options.job,
         followed=options.followed,
+        attached=options.attached,
     )

@@ -26,6 +26,7 @@ class Options:
     clock: bool = False  # a second is a step until something better is seen
     job: str = ""  # shared by all processes of one command
     followed: bool = False  # this is not the job's first process, which writes its reports
+    attached: bool = False  # watching begins in mid-run
 
 
 def split_step_at(text: str) -> tuple[str, int]:

@@ -175,7 +175,8 @@ class Scope:
 
     def _open_journal(self) -> Journal:
         if self._journal is None:
-            self._options = _settings.for_rank(self._options, _settings.rank())
+            if not self._options.attached:  # its caller names the files
+                self._options = _settings.for_rank(self._options, _settings.rank())
             files = [path for path in self._options.out if path.suffix == RUN_SUFFIX]
             self._journal = Journal(self._describe(), files)
             self._paths = files

@@ -17,6 +17,7 @@ from leakscope._analysis.series.units import counted, unit_of
 from leakscope._analysis.verdict import decide, notes
 from leakscope._analysis.verdict.exemptions import SMALLEST_IN_RSS, WARM_UP_WORTH
 from leakscope._analysis.verdict.forecast import with_forecasts
+from leakscope._analysis.verdict.largest import largest_holders
 from leakscope._model.failures import Event
 from leakscope._model.records import Cost, End, Mark
 from leakscope._model.results import Diagnosis, Finding, Note, Process
@@ -46,6 +47,7 @@ def diagnose(run: Run) -> Diagnosis:
     remarks += [*notes.blind_spots(history, set(counters)), *_withdrawn(run, findings)]
     if (more := len(leaks) - _MOST_FINDINGS) > 0:
         remarks.append(Note("more-leaks", f"Left out: {plural(more, 'smaller leak')}."))
+    remarks += largest_holders(history) if run.header.attached else []
     failure, events = examine(run, tuple(findings))
     marks = [Event(m.step, m.kind, m.text) for m in run.all(Mark) if m.kind in ("epoch", "phase")]
     verdict = "leak" if findings else "inconclusive" if to_settle else "clean"
@@ -82,9 +84,7 @@ def diagnose(run: Run) -> Diagnosis:
 
 def _findings(leaks: list[Gain]) -> list[Finding]:
     """Unreached device tensors come with graph nodes and objects on the host: one bug, not two."""
-    found = [
-        held.finding(g, g.suspect) if g.suspect else kinds.PATHLESS[g.source](g) for g in leaks
-    ]
+    found = [_finding(gain) for gain in leaks]
     unheld = [one for one, gain in zip(found, leaks, strict=True) if gain.source == UNATTRIBUTED]
     lead, host = unheld[0] if unheld else None, next((f for f in unheld if f.device == "cpu"), None)
     if (
@@ -96,6 +96,16 @@ def _findings(leaks: list[Gain]) -> list[Finding]:
         others = (each for each in found if each is not host and each is not lead)
         found = [replace(lead, host_bytes_held=host.bytes_held), *others]
     return sorted(found, key=lambda each: (each.stopped, -each.bytes_per_step))
+
+
+def _finding(gain: Gain) -> Finding:
+    if gain.suspect is None:
+        return kinds.PATHLESS[gain.source](gain)
+    finding = held.finding(gain, gain.suspect)
+    if not gain.history.run.header.attached:
+        return finding
+    whole = sum(member.sizes[-1].get(gain.device, 0) for member in gain.suspect.members)
+    return replace(finding, bytes_in_all=max(whole, finding.bytes_held))
 
 
 def _is_counted(gain: Gain) -> bool:

@@ -11,6 +11,9 @@ from leakscope._analysis.verdict.notes import FEWEST_STEPS
 from leakscope._model.records import End, Header, Notice
 from leakscope._model.results import Diagnosis, Finding, Note, Process
 from leakscope._model.run import Run
+from leakscope._units import MIB
+
+_START_UP_BYTES = 512 * MIB  # what a launcher's imports may take, with no step to judge them by
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,11 +27,9 @@ class _Member:
         """A launcher takes next to no steps but seconds, and has nothing to show for them."""
         found = self.diagnosis
         steps = found.steps >= FEWEST_STEPS and found.unit != SECOND
-        return (
-            steps
-            or bool(found.findings)
-            or any(note.kind == "undecided" and note.holder for note in found.notes)
-        )
+        named = any(note.kind == "undecided" and note.holder for note in found.notes)
+        unexplained = sum(account.open for account in found.accounts.values())
+        return steps or bool(found.findings) or named or unexplained > _START_UP_BYTES
 
 
 class JobMerger:

@@ -277,7 +277,7 @@ class Recorder:
                 level = level if read else heap.level()
                 self._barrier.attempt("tracing", follow_up.conclude)
                 heap.claim(level, unusual=True)
-            if searcher.due:
+            if searcher.due and not request_patch.is_serving():
                 self._search_a_slice(collecting)
         if (wanted := searcher.wanted_snapshot(step)) is not None:
             schedule.insist(wanted)
@@ -297,6 +297,17 @@ class Recorder:
         level = self._heap.level()
         self._cycle.search(collecting)
         self._heap.claim(level, unusual=True)
+
+    def request_ended(self) -> None:
+        """Steps that end inside a request, as an optimizer's do, have left the search for now."""
+        if self._cycle.searcher.due:
+            self._exclusively("recording", self._outside_steps, self._search_between_requests)
+
+    def _search_between_requests(self, _: float) -> None:
+        collecting = gc.isenabled()
+        with undisturbed():
+            self._search_a_slice(collecting)
+        self._tick_step = 0
 
     def _end_epoch(self) -> None:
         if self._epoch_ended_at == self.step:  # both the loader and the scope may say so

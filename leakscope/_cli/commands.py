@@ -16,7 +16,7 @@ from pathlib import Path
 from leakscope import _ranks, _settings
 from leakscope._errors import LeakscopeError
 from leakscope._launch.command import Command
-from leakscope._launch.job import LEAK_STATUS, Job
+from leakscope._launch.job import LEAK_STATUS, Job, status_for
 from leakscope._launch.program import Program
 from leakscope._options import REPORT_SUFFIXES, RUN_SUFFIX, Options
 from leakscope._render.escapes import printable
@@ -63,6 +63,20 @@ def _options(program: Program, arguments: Namespace, **defaults: object) -> Opti
     given = {name: value for name, value in vars(arguments).items() if name in names}
     options = _settings.resolve(program.name, **{**defaults, **given})
     return dataclasses.replace(options, step_at=getattr(arguments, "step_at", ""))
+
+
+def attach(arguments: Namespace) -> int:
+    if sys.platform != "linux":
+        raise LeakscopeError("attach needs Linux. Start the job with `leakscope run`.")
+    from leakscope._attach.command import attach as watch
+
+    settings = {"out": arguments.out} if arguments.out else {}
+    found, paths = watch(arguments.pid, arguments.seconds, arguments.steps, **settings)
+    found._print(sys.stdout)
+    sys.stdout.flush()
+    for path in paths:
+        _announce(path)
+    return status_for(found.verdict) if arguments.fail_on_leak else 0
 
 
 def report(arguments: Namespace) -> int:
@@ -142,7 +156,7 @@ def demo(arguments: Namespace) -> int:
 
 
 BY_NAME: dict[str, Callable[[Namespace], int]] = {
-    command.__name__: command for command in (fix, report, compare, explain, demo)
+    command.__name__: command for command in (fix, attach, report, compare, explain, demo)
 }
 
 

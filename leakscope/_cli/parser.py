@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import argparse
 import ast
+import contextlib
+import math
 import re
 from collections.abc import Sequence
 from itertools import takewhile
@@ -15,6 +17,10 @@ from leakscope._options import REPORT_SUFFIXES, RUN_SUFFIX, Options, split_step_
 from leakscope._version import __version__
 
 _LOCAL_RANK = re.compile(r"--local[-_]rank=\d+")
+_OUT_HELP = (
+    f"write FILE: {' '.join((RUN_SUFFIX, *REPORT_SUFFIXES))} (repeatable; "
+    "by default `run` and `attach` write a new .leaks and .html under reports/)"
+)
 _EXAMPLES = {
     "": """\
   leakscope demo                          see a leak found, in a few seconds
@@ -40,6 +46,11 @@ The exit status is the program's own.""",
 The program is run several times, with all its side effects. Only a proved diff goes to
 standard output. The exit status is 0 if every leak is cured or there is none, 3 if a leak
 remains, and 4 if the runs cannot tell.""",
+    "attach": """\
+  leakscope attach 4242                   until the verdict is in, or for two minutes
+  leakscope attach 4242 --seconds 600 -o job.html
+
+It needs Linux, the right to debug the process, and gdb before Python 3.14.""",
     "report": """\
   leakscope report run.leaks
   leakscope report run.leaks -o run.html -o run.png
@@ -86,6 +97,7 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
     take_values = _add_run_flags(run)
     fix = command("fix", "find an edit that cures each leak, and prove it by running it")
     _add_fix_flags(fix)
+    _add_attach_flags(command("attach", "watch a job that is already running"))
     _add_report_flags(command("report", "rebuild the report from run files"))
     _add_compare_flags(command("compare", "show which leaks are new, faster or gone"))
     _add_explain_flags(command("explain", "explain an error message or a whole log"))
@@ -126,14 +138,7 @@ def _add_run_flags(parser: argparse.ArgumentParser) -> set[str]:
     parser.argument_default = argparse.SUPPRESS
     add = parser.add_argument
     actions = [
-        add(
-            "-o",
-            dest="out",
-            action="append",
-            metavar="FILE",
-            help=f"write FILE: {' '.join((RUN_SUFFIX, *REPORT_SUFFIXES))} (repeatable; "
-            "by default `run` writes a new .leaks and .html under reports/)",
-        ),
+        add("-o", dest="out", action="append", metavar="FILE", help=_OUT_HELP),
         add("--steps", type=_at_least_one, metavar="N", help="stop after N steps and report"),
         add(
             "--fail-on-leak",
@@ -200,6 +205,15 @@ def _add_fix_flags(parser: argparse.ArgumentParser) -> None:
     parser.usage = "leakscope fix [--apply] [OPTIONS] (SCRIPT | -m MODULE | COMMAND) [ARGS...]"
 
 
+def _add_attach_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("pid", type=_at_least_one, metavar="PID", help="the job's process, or its launcher")
+    add("--seconds", type=_seconds, metavar="S", help="watch for at most S seconds")
+    add("--steps", type=_at_least_one, metavar="N", help="watch at most N steps")
+    add("-o", dest="out", action="append", metavar="FILE", help=_OUT_HELP)
+    add("--fail-on-leak", action="store_true", help="exit 3 on a leak and 4 if inconclusive")
+
+
 def _add_report_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "runs",
@@ -243,6 +257,13 @@ def _at_least_one(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"must be a whole number of at least 1, not {text!r}")
     return int(text)
+
+
+def _seconds(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 < float(text) < math.inf:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"must be a number above 0, not {text!r}")
 
 
 def _step_at(text: str) -> str:

@@ -44,7 +44,7 @@ class Children:
         for process in psutil.Process().children(recursive=True):
             with contextlib.suppress(psutil.Error, OSError, AttributeError):
                 if process.pid not in self._with_torch and _is_own_program_with_torch(process):
-                    name = _script_of(process.cmdline())
+                    name = script_of(process.cmdline())
                     text = f"Process {process.pid} ({name}) was not watched: {_reason(process)}."
                     self._with_torch[process.pid] = Notice("unwatched", text, process.pid, name)
 
@@ -101,7 +101,7 @@ def _is_own_program_with_torch(process: psutil.Process) -> bool:
     return not forked and b"libtorch_python" in Path(f"/proc/{process.pid}/maps").read_bytes()
 
 
-def _script_of(words: list[str]) -> str:
+def script_of(words: list[str]) -> str:
     """Its other arguments may hold secrets."""
     script = next((word for word in words if word.endswith(".py")), words[0])
     return os.path.basename(script)

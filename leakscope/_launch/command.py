@@ -12,17 +12,14 @@ from collections.abc import Sequence
 import psutil
 
 from leakscope import _settings
-from leakscope._delivery import print_summary, save_all
+from leakscope._delivery import print_summary
 from leakscope._errors import warn
-from leakscope._header import describe_run
 from leakscope._launch.children import Children
 from leakscope._launch.job import status_for
 from leakscope._launch.program import NotFoundError
 from leakscope._launch.signal_relay import SignalRelay
-from leakscope._model.records import End, Notice
-from leakscope._options import RUN_SUFFIX, Options
-from leakscope._report.single import report_on
-from leakscope._runfile import Journal, parse_run
+from leakscope._launch.supervisor import Supervisor
+from leakscope._options import Options
 
 _FIRST_LOOK_SECONDS, _SLOWEST_LOOK_SECONDS = 0.5, 10.0
 _POLL_SECONDS = 0.1
@@ -52,21 +49,21 @@ class Command:
             status = self._supervise(environment)
             return status_for("inconclusive") if self._fail_on_leak and not status else status
         self._children.orders.put_in(environment)
-        header = describe_run(options, None, os.path.basename(self._words[0]))
-        journal = Journal(header, [path for path in options.out if path.suffix == RUN_SUFFIX])
+        supervisor = Supervisor(self._children, os.path.basename(self._words[0]))
         began = time.monotonic()
         try:
             status = self._supervise(environment)
         except NotFoundError:
-            for path in journal.close():
-                path.unlink()
+            supervisor.discard()
             raise
-        verdict = self._report(journal, End(0, round(time.monotonic() - began, 4), status != 0))
+        report, paths = supervisor.conclude(time.monotonic() - began, status != 0)
+        if not options.quiet:
+            print_summary(report, paths)
         if status < 0:
             with contextlib.suppress(OSError):  # SIGKILL has no other action
                 signal.signal(-status, signal.SIG_DFL)
             os.kill(os.getpid(), -status)
-        return status_for(verdict) if self._fail_on_leak and not status else status
+        return status_for(report.verdict) if self._fail_on_leak and not status else status
 
     def _supervise(self, environment: dict[str, str]) -> int:
         try:
@@ -86,28 +83,6 @@ class Command:
                     pause = min((now - began) / 20, _SLOWEST_LOOK_SECONDS)
                     next_look = now + max(_FIRST_LOOK_SECONDS, pause)
         return process.returncode
-
-    def _report(self, journal: Journal, end: End) -> str:
-        children = self._children
-        notices = children.settle(wait=False, keep_one=True)
-        if not notices and not children.files:
-            notices = [Notice("no-torch", "No Python process of this command imported torch.")]
-        for record in (*notices, end):
-            journal.append(record)
-        paths = journal.close()
-        report = children.report(report_on(parse_run(journal.read(), "this run")))
-        if len(children.files) == 1 and not notices and paths and not report._run.running:
-            for path in paths:  # one process, whose run takes the names that were asked for
-                path.write_bytes(children.files[0].read_bytes())
-            children.files.pop().unlink()
-        paths += [
-            *children.lasting_files(),
-            *save_all(report, children.options.out, journal.warned),
-        ]
-        if not children.options.quiet:
-            print_summary(report, paths)
-        children.clean_up()
-        return report.verdict
 
 
 def _end(process: subprocess.Popen[bytes]) -> int:

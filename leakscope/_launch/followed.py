@@ -28,7 +28,7 @@ def follow() -> None:
     """Called once torch has been imported."""
     if _boot.VARIABLE not in os.environ:
         return
-    orders = Orders.received()
+    orders = Orders.parse(os.environ[_boot.VARIABLE])
     if orders.only_first:
         orders.scratch.mkdir(0o700, exist_ok=True)
         with contextlib.suppress(FileExistsError):
@@ -74,14 +74,6 @@ def _watching(bootstrap: Any) -> Any:
 
 
 def _watch(orders: Orders) -> Scope | None:
-    name = orders.run_file
-    run_file = name.with_stem(f"{name.stem}-pid{os.getpid()}")
-    out: tuple[Any, ...] = (run_file,)
-    if orders.by_rank:
-        out = (name, *(path for path in orders.options.out if path.suffix != RUN_SUFFIX))
-        dataclasses.replace(orders, by_rank=False).put_in(os.environ)
-    options = dataclasses.replace(orders.options, out=out, followed=True)
-
     def enough() -> None:
         scope.close()
         orders.scratch.mkdir(0o700, exist_ok=True)
@@ -90,8 +82,12 @@ def _watch(orders: Orders) -> Scope | None:
             action()
 
     try:
-        if run_file.parent == orders.scratch:
-            orders.scratch.mkdir(0o700, exist_ok=True)
+        out: tuple[Any, ...] = (orders.run_file_of(os.getpid()),)
+        if orders.by_rank:
+            reports = (path for path in orders.options.out if path.suffix != RUN_SUFFIX)
+            out = (orders.run_file, *reports)
+            dataclasses.replace(orders, by_rank=False).put_in(os.environ)
+        options = dataclasses.replace(orders.options, out=out, followed=True)
         stop_after = (orders.steps, enough) if orders.steps else None
         scope = Scope(_settings.for_rank(options, _settings.rank()), stop_after=stop_after)
         return scope.__enter__()

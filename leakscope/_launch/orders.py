@@ -33,13 +33,20 @@ class Orders:
         """Made by a process that has taken `steps` steps."""
         return self.scratch / "enough"
 
+    def run_file_of(self, pid: int) -> Path:
+        if self.run_file.parent == self.scratch:
+            self.scratch.mkdir(0o700, exist_ok=True)
+        return self.run_file.with_stem(f"{self.run_file.stem}-pid{pid}")
+
     def put_in(self, environment: MutableMapping[str, str]) -> None:
-        fields = msgspec.to_builtins(self, enc_hook=os.fspath)
-        environment[_boot.VARIABLE] = json.dumps(fields)  # its escapes suit any file name
+        environment[_boot.VARIABLE] = self.dump()
         if _boot.FOLDER not in (path := environment.get("PYTHONPATH", "")).split(os.pathsep):
             environment["PYTHONPATH"] = os.pathsep.join(filter(None, (_boot.FOLDER, path)))
 
+    def dump(self) -> str:
+        """By `json`, whose escapes suit any file name."""
+        return json.dumps(msgspec.to_builtins(self, enc_hook=os.fspath))
+
     @staticmethod
-    def received() -> Orders:
-        fields = json.loads(os.environ[_boot.VARIABLE])
-        return msgspec.convert(fields, Orders, dec_hook=lambda kind, value: kind(value))
+    def parse(text: str) -> Orders:
+        return msgspec.convert(json.loads(text), Orders, dec_hook=lambda kind, value: kind(value))

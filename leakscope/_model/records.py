@@ -32,6 +32,7 @@ class Header(Part, frozen=True, omit_defaults=False):
     budget: float = 0.01
     job: str = ""  # shared by the runs of all processes of one command
     followed: bool = False  # it is not that command's first process
+    attached: bool = False  # watching began in mid-run
 
 
 class Channels(Record, frozen=True):

@@ -32,6 +32,7 @@ class Finding:
     ranks: list[int] = field(default_factory=list)
     pids: list[int] = field(default_factory=list)
     bytes_per_second: int | None = None
+    bytes_in_all: int | None = None  # with what it held before, where watching began in mid-run
     stored_at: Location | None = None
     patch: str | None = None
     stored_observed: bool = False  # False makes `stored_at` a likely line, not a seen one

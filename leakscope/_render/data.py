@@ -42,6 +42,7 @@ FINDING_FIELDS = (
     "seconds_left",
     "bytes_per_second",
     "pids",
+    "bytes_in_all",
 )
 
 

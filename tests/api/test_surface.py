@@ -27,6 +27,7 @@ FLAGS = {
     "--package --profile-lines --step-at --no-children --quiet",
     "report": "-o --follow",
     "compare": "-o --fail-on-leak",
+    "attach": "-o --seconds --steps --fail-on-leak",
     "explain": "--json",
     "demo": "",
 }
@@ -85,7 +86,7 @@ def test_the_fields_of_findings_and_notes():
     fields = """kind device ranks holder bytes_per_step bytes_held stored_at stored_in_library fix
         patch fingerprint summary stored_observed called_from made_at other_holders keeps basis
         caveats first_step last_step host_bytes_held steps_left seconds_left bytes_per_second
-        pids"""
+        pids bytes_in_all"""
     assert list(FINDING_FIELDS) == fields.split()
     assert set(FINDING_FIELDS) <= {field.name for field in dataclasses.fields(leakscope.Finding)}
     assert [field.name for field in dataclasses.fields(leakscope.Note)] == [

@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.reach.conftest import TRAIN
+
 ROOT = Path(__file__).parents[2]
 
 
@@ -54,3 +56,15 @@ def test_the_demo_runs_from_an_installed_copy(shell, requirement):
     assert (shell.folder / "reports" / "demo.png").read_bytes().startswith(b"\x89PNG")
     assert (packages / "leakscope" / "py.typed").exists()
     assert "environment/lib" in (shell.folder / "reports" / "demo.leaks").read_text()
+
+    # Only the installed .pth file can reach a Python whose PYTHONPATH was replaced. Nothing is
+    # written to the environment, so it may be read-only.
+    before = {path: path.stat().st_mtime_ns for path in prefix.rglob("*")}
+    shell.write("train.py", TRAIN)
+    command = ("env", "PYTHONPATH=.", prefix / "bin" / "python", "train.py", "leaky")
+    done = shell.run(prefix / "bin" / "leakscope", "run", "--fail-on-leak", *command)
+    assert done.returncode == 3 and "outputs[*]" in done.stderr, done.stderr
+    assert {path: path.stat().st_mtime_ns for path in prefix.rglob("*")} == before
+
+    shell.run(*pip[:3], "uninstall", "--yes", "torch-leakscope").check_returncode()
+    assert not list(prefix.rglob("*leakscope*"))

@@ -14,13 +14,16 @@ from leakscope._analysis.growth.gain import UNATTRIBUTED, UNWALKED, Gain, of_ser
 from leakscope._analysis.growth.paths import Growth
 from leakscope._analysis.series import trend
 from leakscope._analysis.series.trend import GIVEN_BACK, GROWING, UNKNOWN
+from leakscope._analysis.series.units import REQUEST, counted
 from leakscope._model.records import UNCOUNTED
-from leakscope._units import KIB
+from leakscope._units import KIB, MIB
 
 # Pinned memory, and some extensions' own allocators, do not show in malloc's count. These counters
 # can vouch for a path, each from so many bytes a step.
 _WITNESSES = {"pinned": 0, "rss": 32 * KIB}
 _FEWEST_STEPS = 10  # before them, growth with no holder is as likely a library's warm-up
+# A server's first requests also start its threads and connections, which come and go.
+_FEWEST_REQUESTS, _SERVER_WARM_UP = 200, 64 * MIB
 
 
 def reconcile(growths: list[Growth], counter: DeviceCounter) -> list[Gain]:
@@ -66,9 +69,14 @@ def _unattributed(counter: DeviceCounter, steps: list[int], values: list[int]) -
     elif rest.shape == UNKNOWN:
         lowest = min(counter.floors(rest.first_step - 1)[1], default=0)
         rest.bytes = max(0, min(rest.bytes, counter.level(counter.end) - lowest))
-    elif rest.shape == GROWING and counter.history.end < _FEWEST_STEPS:
+    elif rest.shape == GROWING and _may_be_warm_up(rest):
         rest.shape = UNKNOWN
     return rest
+
+
+def _may_be_warm_up(rest: Gain) -> bool:
+    serves = counted(rest.history.run) == REQUEST and rest.bytes < _SERVER_WARM_UP
+    return rest.history.end < (_FEWEST_REQUESTS if serves else _FEWEST_STEPS)
 
 
 def _check(growth: Growth, counter: DeviceCounter) -> None:
@@ -110,7 +118,8 @@ def _unwalked(counter: DeviceCounter, explained: float) -> list[Gain]:
 
 def _held_by_library(library: list[Growth], rest: Gain, precise: bool) -> bool:
     """Library state is walked only from the search that found it, so it is part of the rest."""
-    rising = (growth for growth in library if growth.shape != GIVEN_BACK)
+    fewest = 2 if counted(rest.history.run) == REQUEST else 0  # one rise may be a request in flight
+    rising = (g for g in library if g.shape != GIVEN_BACK and g.rises >= fewest)
     rates = [(g, trend.slope(g.steps, [sizes[rest.device] for sizes in g.sizes])) for g in rising]
     holders = [(g, rate) for g, rate in rates if rate > (0 if g.hides_bytes else rest.rate / 8)]
     total = sum(rate for _, rate in holders)

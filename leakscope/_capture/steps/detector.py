@@ -27,6 +27,7 @@ from leakscope._capture.steps.forward_calls import ForwardCalls
 from leakscope._capture.steps.interludes import Surplus
 from leakscope._capture.steps.loader_hook import loader_patch
 from leakscope._capture.steps.requests import request_patch
+from leakscope._options import Options
 
 CLOCK, FORWARD, LOADER, REQUEST, OPTIMIZER, EXPLICIT, NAMED = range(7)
 SOURCES = (
@@ -57,10 +58,12 @@ class _Epoch:
 
 class Listener(Protocol):
     step: int
+    options: Options
     user_code: UserCode
 
     def detected(self, source: int) -> None: ...
     def batch_between_steps(self) -> None: ...
+    def request_ended(self) -> None: ...
     def epoch_ended(self) -> None: ...
     def fail(self, error: Exception) -> None: ...
 
@@ -149,6 +152,8 @@ class StepDetector:
         self._bell.rope = _Rope(self._shielded(self._count_optimizer), self._bell)
         self._graphs.open()
         self._optimizer_hook = StepHook(self._shielded(self._after_optimizer, self._bell))
+        if self._listener.options.attached and _anything_compiled():
+            return  # the hook would have it compiled again
         self._forward_hook = torch.nn.modules.module.register_module_forward_pre_hook(
             self._shielded(self._before_forward)
         )
@@ -270,6 +275,8 @@ class StepDetector:
     def after_request(self) -> None:
         if self.source == REQUEST:
             self._listener.detected(REQUEST)
+        else:
+            self._listener.request_ended()
 
     def before_batch(self, batches: Any) -> None:
         self.promote(LOADER)

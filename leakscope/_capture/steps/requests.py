@@ -81,6 +81,10 @@ class _Patch:
                 if id(vars(owner).get(name)) == id(wrapper):
                     setattr(owner, name, wrapper.__wrapped__)
 
+    def is_serving(self) -> bool:
+        """Whether this thread or task is inside a request."""
+        return _current.get() in self.in_flight
+
     def tell(self, event: str) -> None:
         for listener in self._listeners:
             try:

@@ -1,0 +1,1 @@
+"""`leakscope attach`: watching a process that was started without leakscope."""

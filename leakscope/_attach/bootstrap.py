@@ -1,0 +1,100 @@
+"""The first code that a target runs. It is sent as text, so it needs only the standard library.
+
+Caller and target talk through files in a private folder. Whoever first renames or removes ORDERS
+has them, so a call that comes after the caller gave up does nothing.
+"""
+
+import _thread
+import contextlib
+import ctypes
+import os
+import signal
+import sys
+import time
+import traceback
+from collections.abc import Callable
+from types import FrameType
+
+ORDERS, TAKEN, ANSWER, SCRIPT = "orders", "taken", "answer", "call.py"
+NOT_INSTALLED = "not installed"
+_RETRY_SECONDS = 0.1
+
+
+class _Call(list[Callable[[], object]]):
+    def __bool__(self) -> bool:
+        self.pop()()
+        return True
+
+
+def in_main_thread(work: Callable[[], object]) -> None:
+    """It runs between two instructions, as a signal's handler does, and may raise like one."""
+    api, call = ctypes.pythonapi, ctypes.py_object(_Call([work]))
+    api["Py_IncRef"](call)
+    api["Py_AddPendingCall"](api["PyObject_Not"], call)
+
+
+def enter(folder: str) -> None:
+    in_main_thread(lambda: _uncompiled(folder))
+
+
+def _uncompiled(folder: str) -> None:
+    dynamo = sys.modules.get("torch._C._dynamo.eval_frame")  # absent while torch is imported
+    set_eval_frame = getattr(dynamo, "set_eval_frame", id)
+    compiler = set_eval_frame(None)
+    try:
+        _take_orders(folder)
+    finally:
+        set_eval_frame(compiler)
+
+
+def _take_orders(folder: str) -> None:
+    orders = os.path.join(folder, ORDERS)
+    if os.path.exists(orders) and any(_is_loading(f) for f, _ in traceback.walk_stack(None)):
+        _thread.start_new_thread(_enter_later, (folder,))
+        return
+    try:
+        os.rename(orders, os.path.join(folder, TAKEN))
+    except OSError:
+        with contextlib.suppress(OSError):
+            os.unlink(os.path.join(folder, SCRIPT))
+            os.rmdir(folder)
+        return
+    answer = "it was interrupted"
+    try:
+        answer = _begin(folder)
+    finally:
+        draft = os.path.join(folder, f"{ANSWER}.new")
+        with contextlib.suppress(OSError):
+            with open(draft, "w", encoding="utf-8", errors="replace") as file:
+                file.write(answer)
+            os.rename(draft, os.path.join(folder, ANSWER))
+
+
+def _enter_later(folder: str) -> None:
+    time.sleep(_RETRY_SECONDS)
+    enter(folder)
+
+
+def _is_loading(frame: FrameType) -> bool:
+    """We might import a module that is half made, or add a hook to code that is being compiled."""
+    code, name = frame.f_code, str(frame.f_globals.get("__name__"))
+    installed = code.co_filename.startswith((sys.prefix, sys.base_prefix))
+    if code.co_name == "<module>":
+        return name != "__main__" and (installed or "site-packages" in code.co_filename)
+    locking = "importlib" in code.co_filename and code.co_name in ("acquire", "release", "cb")
+    return locking or name == "torch._dynamo.convert_frame"
+
+
+def _begin(folder: str) -> str:
+    """Why not, or nothing."""
+    try:
+        from leakscope._attach.inside import begin
+
+        begin(folder, in_main_thread)
+    except Exception as error:
+        handlers = [getattr(signal.getsignal(n), "__code__", None) for n in signal.valid_signals()]
+        if any(frame.f_code in handlers for frame, _ in traceback.walk_tb(error.__traceback__)):
+            raise
+        ours = isinstance(error, ImportError) and (error.name or "").startswith("leakscope")
+        return NOT_INSTALLED if ours else str(error) or type(error).__name__
+    return ""

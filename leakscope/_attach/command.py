@@ -1,0 +1,136 @@
+"""One `leakscope attach`: call each target, watch until the verdict is in, and report."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import math
+import sys
+import time
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+import psutil
+from rich.console import Console
+from rich.text import Text
+
+from leakscope import _settings
+from leakscope._analysis.alerts import worth_announcing
+from leakscope._analysis.diagnose import diagnose
+from leakscope._analysis.series.units import SECOND
+from leakscope._attach.targets import find_targets, refusal
+from leakscope._attach.visit import BLOCKED, Visit
+from leakscope._launch.children import Children
+from leakscope._launch.supervisor import Supervisor
+from leakscope._model.records import Notice
+from leakscope._model.results import Diagnosis
+from leakscope._model.run import Run
+from leakscope._render.escapes import printable
+from leakscope._report import Report
+from leakscope._units import MIB, duration, plural
+
+DEFAULT_SECONDS = 120
+_ENOUGH_STEPS = 60
+_CLEAN_SECONDS = 20  # a shorter look would say little of a job that runs for hours
+_LEAVING_SECONDS = 30
+_POLL_SECONDS, _IDLE_SHARE = 0.25, 9  # wait this many times as long as a reading took
+_LAUNCHER_GAIN = 4 * MIB
+
+
+def attach(
+    pid: int, seconds: float | None, steps: int | None, **settings: object
+) -> tuple[Report, list[Path]]:
+    """The report, and the files that were written. Ctrl-C ends the watch early."""
+    visits = []
+    for process in find_targets(pid):
+        with contextlib.suppress(psutil.Error):
+            visits.append(Visit(process))
+    if not visits:
+        raise refusal(pid, "it has ended")
+    options = _settings.resolve(visits[0].name, **settings)
+    _settings.check_outputs(options)
+    children = Children(options, steps)
+    theirs = dataclasses.replace(
+        children.options, quiet=True, clock=True, followed=True, attached=True
+    )
+    began = time.monotonic()
+    try:
+        with contextlib.suppress(KeyboardInterrupt):
+            for visit in visits:
+                visit.call(dataclasses.replace(children.orders, options=theirs))
+            _watch(visits, _Limits(seconds, steps))
+    finally:
+        for visit in visits:
+            visit.let_go()
+        _wait(visits, Visit.has_left, _LEAVING_SECONDS)
+    if all(visit.refused for visit in visits):
+        raise refusal(visits[0].pid, visits[0].refused)
+    supervisor = Supervisor(children, visits[0].name)
+    for visit in visits:
+        if content := visit.content():
+            children.orders.run_file_of(visit.pid).write_bytes(content)
+    return supervisor.conclude(time.monotonic() - began, True, _unwatched(visits))
+
+
+@dataclasses.dataclass(frozen=True)
+class _Limits:
+    seconds: float | None
+    steps: int | None
+
+    def reached(self, seconds: float, seen: list[tuple[Run, Diagnosis]]) -> bool:
+        counted = [each for each in seen if each[1].unit != SECOND] or seen
+        fewest = min((diagnosis.steps for _, diagnosis in counted), default=0)
+        if not any(run.running for run, _ in counted):
+            return True
+        if any(
+            diagnosis.steps >= _ENOUGH_STEPS and worth_announcing(run, diagnosis, 0)
+            for run, diagnosis in seen
+        ):
+            return True
+        if self.seconds or self.steps:  # whoever sets a limit may be after a slow leak
+            return seconds >= (self.seconds or seconds + 1) or fewest >= (self.steps or fewest + 1)
+        clean = all(diagnosis.verdict == "clean" for _, diagnosis in counted)
+        enough = fewest >= _ENOUGH_STEPS and seconds >= _CLEAN_SECONDS
+        return (clean and enough) or seconds >= DEFAULT_SECONDS
+
+
+def _watch(visits: list[Visit], limits: _Limits) -> None:
+    console = Console(stderr=True)
+    with console.status("Waiting for the main thread") as status:
+        _wait(visits, Visit.has_answered)
+        watched = [visit for visit in visits if not visit.refused]
+        for visit in watched:
+            print(f"Watching process {visit.pid} ({printable(visit.name)}).", file=sys.stderr)
+        began = time.monotonic()
+        while watched:
+            reading = time.process_time()
+            seen = [(run, diagnose(run)) for visit in watched if (run := visit.run())]
+            seconds = time.monotonic() - began
+            if limits.reached(seconds, seen):
+                return
+            status.update(Text(_progress(seconds, [diagnosis for _, diagnosis in seen])))
+            pause = max(_POLL_SECONDS, _IDLE_SHARE * (time.process_time() - reading))
+            time.sleep(min(pause, limits.seconds - seconds) if limits.seconds else pause)
+
+
+def _progress(seconds: float, diagnoses: list[Diagnosis]) -> str:
+    lead = max(diagnoses, key=lambda each: (bool(each.findings), each.steps))
+    return (
+        f"{plural(lead.steps, lead.unit)} in {duration(seconds)}, {lead.verdict} so far. "
+        "Ctrl-C reports now."
+    )
+
+
+def _wait(visits: list[Visit], done: Callable[[Visit], bool], seconds: float = math.inf) -> None:
+    deadline = time.monotonic() + seconds
+    while (visits := [each for each in visits if not done(each)]) and time.monotonic() < deadline:
+        time.sleep(0.02)
+
+
+def _unwatched(visits: list[Visit]) -> Iterable[Notice]:
+    """A launcher sleeps while its children work. It needs no watching if it does not grow."""
+    for visit in visits:
+        launcher = visit is visits[0] and visit.refused == BLOCKED and visit.gained < _LAUNCHER_GAIN
+        if visit.refused and not launcher:
+            text = f"Process {visit.pid} ({visit.name}) was not watched: {visit.refused}."
+            yield Notice("unwatched", text, visit.pid, visit.name)

@@ -1,0 +1,69 @@
+"""In the target: a scope that stays open until the caller lets go of its lock, or dies."""
+
+from __future__ import annotations
+
+import _thread
+import contextlib
+import dataclasses
+import fcntl
+import os
+import shutil
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from leakscope import _settings
+from leakscope._attach.bootstrap import TAKEN
+from leakscope._errors import LeakscopeError
+from leakscope._exits import open_scopes, wait_for_closing
+from leakscope._launch.orders import Orders
+from leakscope._scope import Scope
+
+RUN_FILE = "run.leaks"
+_STEP_SECONDS = 1.0  # how long closing waits for a step to end
+_MAIN_THREAD_SECONDS = 3.0
+
+InMainThread = Callable[[Callable[[], object]], None]
+
+
+def begin(name: str, in_main_thread: InMainThread) -> None:
+    if open_scopes:
+        raise LeakscopeError(
+            "it is watched already. `leakscope report` on its run file shows the verdict so far"
+        )
+    if _settings.disabled():
+        raise LeakscopeError(f"{_settings.DISABLE_VARIABLE} is set there. Start it without that")
+    folder = Path(name)
+    orders = Orders.parse((folder / TAKEN).read_text())
+    options = dataclasses.replace(orders.options, out=(folder / RUN_FILE,), folder=os.getcwd())
+
+    def enough() -> None:
+        scope.close()
+
+    scope = Scope(options, stop_after=(orders.steps, enough) if orders.steps else None)
+    try:
+        scope.__enter__()
+    finally:
+        _thread.start_new_thread(_leave_with_caller, (scope, folder, in_main_thread))
+
+
+def _leave_with_caller(scope: Scope, folder: Path, in_main_thread: InMainThread) -> None:
+    with contextlib.suppress(OSError), open(folder / TAKEN, "rb") as lifeline:
+        fcntl.flock(lifeline, fcntl.LOCK_SH)
+    if (recorder := scope._recorder) is not None:
+        recorder.stop_after = (0, scope.close)
+    deadline = time.monotonic() + _STEP_SECONDS
+    while scope._recorder is not None and time.monotonic() < deadline:
+        time.sleep(0.01)
+    closed = threading.Event()
+
+    def close() -> None:
+        scope._finish(KeyboardInterrupt())  # like Ctrl-C, it cuts into a step and is no failure
+        closed.set()
+
+    in_main_thread(close)  # which alone can give SIGTERM its handler back
+    if not closed.wait(_MAIN_THREAD_SECONDS):
+        close()
+    wait_for_closing()  # by another thread, which may be writing the last records
+    shutil.rmtree(folder, ignore_errors=True)

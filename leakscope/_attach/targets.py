@@ -1,0 +1,79 @@
+"""Which processes to attach to, and what stands in the way, as seen from outside."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+from pathlib import Path
+
+import psutil
+
+from leakscope._errors import LeakscopeError
+
+_LOADER_WORKER = "pt_data_worker"  # torch's name for one; its owner measures it
+_PYTHON = re.compile(rb"/(lib)?python[\d.]*t?(\.so[\d.]*)?( \(deleted\))?$", re.MULTILINE)
+
+
+def refusal(pid: int, reason: str) -> LeakscopeError:
+    return LeakscopeError(f"cannot attach to process {pid}: {reason}.")
+
+
+def find_targets(pid: int) -> list[psutil.Process]:
+    """The process and its descendants, as far as they have loaded torch."""
+    try:
+        process = psutil.Process(pid)
+        if process.status() == psutil.STATUS_ZOMBIE:
+            raise psutil.NoSuchProcess(pid)
+        maps = _maps(process)
+        targets = [process] * _has_torch(maps)
+        children = process.children(recursive=True)
+    except (psutil.NoSuchProcess, FileNotFoundError, ProcessLookupError, OverflowError):
+        raise refusal(pid, "there is no such process. `pgrep -af python` lists Pythons") from None
+    except (psutil.AccessDenied, PermissionError):
+        raise refusal(pid, why_refused(pid)) from None
+    for child in children:
+        with contextlib.suppress(psutil.Error, OSError):
+            if child.pid != os.getpid() and child.name() != _LOADER_WORKER:
+                targets += [child] * _has_torch(_maps(child))
+    if targets:
+        return targets
+    if _PYTHON.search(maps):
+        raise refusal(pid, "neither it nor a child has imported torch. Try again once one has")
+    raise refusal(pid, "it is not Python, and no child of it uses torch. Try `pgrep -af python`")
+
+
+def obstacle(process: psutil.Process) -> str:
+    if tracer := int(_status(process.pid).get("TracerPid", 0)):
+        return f"process {tracer} is debugging it. Detach that first"
+    if process.status() == psutil.STATUS_STOPPED:
+        return f"it is stopped. Let it go on with `kill -CONT {process.pid}`"
+    return ""
+
+
+def why_refused(pid: int, yama: Path = Path("/proc/sys/kernel/yama/ptrace_scope")) -> str:
+    """Of the kernel's reasons to refuse ptrace, the first that applies."""
+    if os.geteuid() and int(_status(pid).get("Uid", "0").split()[0]) != os.geteuid():
+        return "it belongs to another user. Run this as that user, or with sudo"
+    scope = yama.read_text().strip() if yama.exists() else "0"
+    if scope == "3":
+        return "Yama has turned ptrace off until a reboot. Start the job with `leakscope run`"
+    if scope != "0" and os.geteuid():
+        return (
+            f"Yama refuses ptrace (kernel.yama.ptrace_scope is {scope}). "
+            "Run this with sudo, or set that to 0"
+        )
+    return "ptrace was refused. A container needs `--cap-add SYS_PTRACE`"
+
+
+def _maps(process: psutil.Process) -> bytes:
+    return Path(f"/proc/{process.pid}/maps").read_bytes()
+
+
+def _has_torch(maps: bytes) -> bool:
+    return b"libtorch_python" in maps
+
+
+def _status(pid: int) -> dict[str, str]:
+    lines = Path(f"/proc/{pid}/status").read_text(errors="replace").splitlines()
+    return {name: value for name, _, value in (line.partition(":") for line in lines)}

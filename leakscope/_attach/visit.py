@@ -1,0 +1,153 @@
+"""The caller's end of the stay in one target."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import inspect
+import io
+import os
+import shutil
+import tempfile
+import time
+from pathlib import Path
+from typing import BinaryIO
+
+import psutil
+
+from leakscope._attach import bootstrap, injection
+from leakscope._attach.bootstrap import ANSWER, NOT_INSTALLED, ORDERS, SCRIPT
+from leakscope._attach.inside import RUN_FILE
+from leakscope._attach.targets import obstacle, why_refused
+from leakscope._errors import LeakscopeError
+from leakscope._launch.children import script_of
+from leakscope._launch.orders import Orders
+from leakscope._model.records import End
+from leakscope._model.run import Run
+from leakscope._runfile import parse_run
+
+ANSWER_SECONDS = 10
+BLOCKED = (
+    f"its main thread ran no Python for {ANSWER_SECONDS} seconds, as in a long sleep, join or "
+    "call to C. Try again while it works, or start it with `leakscope run`"
+)
+_NOT_INSTALLED = (
+    "this release of leakscope is not installed for its Python. "
+    "Install it there, by path or git URL, and try again"
+)
+_ENDED = "it has ended"
+
+
+class Visit:
+    def __init__(self, process: psutil.Process) -> None:
+        self.process, self.pid = process, process.pid
+        self.name = script_of(process.cmdline())
+        self.refused = ""  # why it is not watched
+        self._first_rss = process.memory_info().rss
+        self._folder: Path | None = None
+        self._lifeline: BinaryIO | None = None
+        self._run_file: BinaryIO | None = None
+        self._called = 0.0
+        self._script_is_due = False
+
+    def call(self, orders: Orders) -> None:
+        try:
+            if not (reason := obstacle(self.process)):
+                self._inject(orders)
+        except LeakscopeError as error:
+            reason = str(error)
+        except (psutil.AccessDenied, PermissionError):
+            reason = why_refused(self.pid)
+        except (psutil.Error, OSError) as error:
+            reason = f"cannot use its temporary folder ({error})" if self.alive else _ENDED
+        self.refused, self._called = reason, time.monotonic()
+
+    def _inject(self, orders: Orders) -> None:
+        # In a container, the target's folders are not ours.
+        root = Path(f"/proc/{self.pid}/root")
+        root = Path("/") if root.samefile("/") else root
+        named = self.process.environ().get("TMPDIR", "")
+        temporary = named if os.path.isabs(named) and (root / named[1:]).is_dir() else "/tmp"
+        folder = self._folder = Path(tempfile.mkdtemp("", "leakscope-", root / temporary[1:]))
+        theirs = os.path.join(temporary, folder.name)
+        source = f"{inspect.getsource(bootstrap)}\nenter({theirs!a})\n"
+        owner = self.process.uids().effective
+        for name, text in ((ORDERS, orders.dump()), (SCRIPT, source)):
+            (folder / name).touch(0o600)
+            (folder / name).write_text(text)
+            os.chown(folder / name, owner, -1)
+        self._lifeline = open(folder / ORDERS, "rb")  # noqa: SIM115
+        fcntl.flock(self._lifeline, fcntl.LOCK_EX)
+        os.chown(folder, owner, -1)  # last, as its owner can then swap what is in it
+        self._script_is_due = injection.by_remote_exec(self.pid, os.path.join(theirs, SCRIPT))
+        if not self._script_is_due:
+            injection.by_gdb(self.pid, source)
+
+    @property
+    def alive(self) -> bool:
+        with contextlib.suppress(psutil.Error):
+            return self.process.is_running() and self.process.status() != psutil.STATUS_ZOMBIE
+        return False
+
+    @property
+    def gained(self) -> int:
+        """Resident bytes, since it was found."""
+        with contextlib.suppress(psutil.Error):
+            return int(self.process.memory_info().rss - self._first_rss)
+        return 0
+
+    def has_answered(self) -> bool:
+        if self.refused or self._run_file or self._folder is None:
+            return True
+        if (answer := self._folder / ANSWER).exists():
+            text = answer.read_text(errors="replace")
+            self.refused = _NOT_INSTALLED if text == NOT_INSTALLED else text
+            try:
+                self._run_file = None if text else open(self._folder / RUN_FILE, "rb")  # noqa: SIM115
+            except OSError:
+                self.refused = "leakscope could not start there. Its standard error says why"
+        elif not self.alive:
+            self.refused = _ENDED
+        elif time.monotonic() > self._called + ANSWER_SECONDS and self._take_back_orders():
+            self.refused = BLOCKED
+        return bool(self.refused or self._run_file)
+
+    def _take_back_orders(self) -> bool:
+        try:
+            os.unlink(Path(self._folder or "", ORDERS))
+        except OSError:
+            return False
+        return True
+
+    def content(self) -> bytes:
+        """Its run file, which stays readable after the target has removed the folder."""
+        if self._run_file is None:
+            return b""
+        self._run_file.seek(0)
+        return self._run_file.read()
+
+    def run(self) -> Run | None:
+        if not (content := self.content()):
+            return None
+        run = parse_run(io.BytesIO(content), f"the run of process {self.pid}")
+        run.running = self.alive and run.last(End) is None
+        return run
+
+    def let_go(self) -> None:
+        """The target then closes its scope, and removes the folder as its last act."""
+        if self._folder is None:
+            return
+        if not self.refused and self._take_back_orders():
+            self.refused = "it had not answered yet"
+        if self._lifeline is not None:
+            self._lifeline.close()
+
+    def has_left(self) -> bool:
+        if (folder := self._folder) is None or not folder.exists():
+            return True
+        if not self.has_answered() or (self.alive and not self.refused):
+            return False
+        # Python prints an error if the script is gone when the late call comes.
+        if not (self._script_is_due and self.alive and not (folder / ANSWER).exists()):
+            shutil.rmtree(folder, ignore_errors=True)
+        return True

@@ -1,0 +1,44 @@
+import json
+import os
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.cli.conftest import module_shell, shell
+
+__all__ = ["module_shell", "shell"]
+
+TRAIN = """
+    import sys, torch
+
+    def work(steps=60):
+        model = torch.nn.Linear(64, 256)
+        for _ in range(steps):
+            with torch.no_grad():
+                output = model(torch.ones(256, 64))
+            outputs.append(output if "leaky" in sys.argv else 0.0)
+
+    outputs = []
+    if __name__ == "__main__":
+        work()
+"""
+
+
+@pytest.fixture(autouse=True)
+def _python_on_path(monkeypatch):
+    monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
+
+
+@pytest.fixture
+def watch(shell):
+    """`leakscope run` beside `train.py`, which keeps 256 KiB a step if told `leaky`."""
+    shell.write("train.py", TRAIN)
+
+    def run(*words, **options):
+        done = shell.leakscope("run", "-o", "report.json", "-o", "run.leaks", *words, **options)
+        assert "leakscope: warning" not in done.stderr
+        done.report = json.loads((shell.folder / "report.json").read_text())
+        return done
+
+    return run

@@ -1,0 +1,110 @@
+"""One report of all the processes that a command starts."""
+
+import pytest
+
+import leakscope
+from leakscope import _ranks
+
+CHILDREN = """
+    import multiprocessing, os, sys, train
+    from concurrent.futures import ProcessPoolExecutor
+
+    if __name__ == "__main__":
+        with multiprocessing.get_context("fork").Pool(1) as pool:  # it ends its worker by SIGTERM
+            pool.apply(train.work)
+        with ProcessPoolExecutor(1, multiprocessing.get_context(sys.argv[1])) as pool:
+            pool.submit(train.work).result()
+        if not (pid := os.fork()):
+            train.work()
+            sys.exit()
+        os.waitpid(pid, 0)
+"""
+SLURM = """
+    export SLURM_STEP_ID=0 SLURM_NTASKS=2
+    SLURM_PROCID=0 python train.py leaky && SLURM_PROCID=1 python train.py
+"""
+
+
+def assert_found(report, processes):
+    [finding] = report["findings"]
+    assert finding["holder"].endswith("outputs[*]")
+    assert finding["stored_at"]["source"].startswith("outputs.append(")
+    assert finding["bytes_per_step"] == pytest.approx(256 * 256 * 4, rel=0.02)
+    leaking = [each["pid"] for each in report["processes"] if each["verdict"] == "leak"]
+    assert (len(leaking), finding["pids"]) == (processes, sorted(leaking))
+    assert report["failure"] is None
+
+
+def test_twins_in_three_children_are_one_finding(shell, watch):
+    done = watch("--fail-on-leak", shell.write("job.py", CHILDREN), "spawn", "leaky")
+    assert done.returncode == 3
+    assert_found(done.report, 3)
+    assert len(list(shell.folder.glob("run-pid*.leaks"))) == 3
+    for loaded in (leakscope.load(shell.folder / "run.leaks"), _ranks.load_runs([shell.folder])):
+        assert loaded.to_dict()["findings"] == done.report["findings"]
+
+
+def test_a_parent_that_takes_no_step_leaves_the_repaired_job_clean(shell, watch):
+    report = watch(shell.write("job.py", CHILDREN), "forkserver").report
+    assert report["verdict"] == "clean", report["to_settle"]
+    assert len(report["processes"]) == 4
+
+
+def test_no_children_watches_only_the_first(shell, watch):
+    report = watch("--no-children", shell.write("job.py", CHILDREN), "fork", "leaky").report
+    assert (report["verdict"], len(report["processes"])) == ("inconclusive", 1)
+
+
+def test_a_script_that_replaces_pythonpath_and_execs(shell, watch):
+    shell.write("start.sh", "export PYTHONPATH=.; exec python -u train.py leaky")
+    assert_found(watch("bash", "start.sh").report, 1)
+    assert [path.name for path in shell.folder.glob("*.leaks")] == ["run.leaks"]
+
+
+def test_steps_ends_the_whole_command(shell, watch):
+    done = watch("--steps", 40, "sh", "-c", "python -c 'import train; train.work(10**9)'; exit 9")
+    assert (done.returncode, done.report["steps"], done.report["verdict"]) == (0, 40, "clean")
+
+
+def test_a_process_that_escapes_is_listed_and_the_job_is_not_clean(shell, watch):
+    escapes = "env -u LEAKSCOPE_JOB python -c 'import torch, time; time.sleep(2)'"
+    report = watch("sh", "-c", f"python train.py; {escapes}").report
+    assert [each["verdict"] for each in report["processes"]] == ["clean", None]
+    assert report["verdict"] == "inconclusive"
+    assert "without the variable LEAKSCOPE_JOB" in report["to_settle"]
+
+
+def test_a_healthy_slurm_rank_does_not_hide_the_other(shell, watch):
+    report = watch("bash", shell.write("job.sh", SLURM)).report
+    assert_found(report, 1)
+    assert (report["ranks"], report["findings"][0]["ranks"]) == ([0, 1], [0])
+
+
+@pytest.mark.parametrize(
+    "variables",
+    [
+        "SLURM_STEP_ID=0 SLURM_NTASKS=2 SLURM_PROCID",
+        "OMPI_COMM_WORLD_SIZE=2 OMPI_COMM_WORLD_RANK",
+        "PMI_SIZE=2 PMI_RANK",
+    ],
+)
+def test_ranks_that_are_given_one_name_each_keep_a_run_file(shell, forker, watch, variables):
+    source = """
+        import os, sys, leakscope, train
+        os.environ.update(word.split("=") for word in sys.argv[1].split())
+        with leakscope.watch(out="job/run.leaks"):
+            train.work()
+    """
+    shell.write("rank.py", source)
+    for words in ([f"{variables}=0", "leaky"], [f"{variables}=1"]):
+        forker.run(shell.folder, argv=["rank.py", *words]).check_returncode()
+    report = _ranks.load_runs([shell.folder / "job"]).to_dict()
+    assert (report["ranks"], report["findings"][0]["ranks"]) == ([0, 1], [0])
+
+
+@pytest.mark.slow
+def test_torchrun_as_the_command(shell, watch):
+    flags = ["--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", 2]
+    done = watch("torchrun", *flags, "train.py", "leaky")
+    assert_found(done.report, 2)
+    assert done.report["findings"][0]["ranks"] == [0, 1]

@@ -1,0 +1,72 @@
+"""A watched command has the streams, terminal, signals and status that it has alone."""
+
+import os
+import pty
+import signal
+import subprocess
+import sys
+
+import pytest
+
+RUN = [sys.executable, "-m", "leakscope", "run", "--quiet", "-o", "run.leaks"]
+COUNTS_SIGNALS = """if True:
+    import signal, sys, time
+    seen = []
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
+        signal.signal(number, lambda number, _: seen.append(number))
+    print(flush=True)
+    while not seen:
+        time.sleep(0.01)
+    time.sleep(1)
+    print(*seen)"""
+
+
+def test_streams_and_status_are_the_commands(watch):
+    done = watch("--quiet", "sh", "-c", "cat; echo warned >&2; exit 7", stdin="given\n")
+    assert (done.returncode, done.stdout, done.stderr) == (7, "given\n", "warned\n")
+    assert done.report["verdict"] == "inconclusive"
+    assert "No Python process" in done.report["to_settle"]
+
+
+def test_a_command_that_a_signal_ends_ends_us_by_it(watch):
+    assert watch("sh", "-c", "kill -TERM $$").returncode == -signal.SIGTERM
+
+
+def test_the_terminal_stays_a_terminal(tmp_path):
+    ours, theirs = pty.openpty()
+    with open(ours), open(theirs) as terminal:
+        test = ["sh", "-c", "test -t 0 && test -t 1 && test -t 2"]
+        streams = dict.fromkeys(("stdin", "stdout", "stderr"), terminal)
+        assert subprocess.run([*RUN, *test], cwd=tmp_path, **streams).returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("send", "number"),
+    [(os.killpg, signal.SIGINT), (os.kill, signal.SIGTERM), (os.kill, signal.SIGUSR1)],
+)
+def test_a_signal_arrives_once(tmp_path, send, number):
+    words = [*RUN, sys.executable, "-c", COUNTS_SIGNALS]
+    with subprocess.Popen(words, cwd=tmp_path, stdout=-1, start_new_session=True) as job:
+        job.stdout.readline()
+        send(job.pid, number)
+        assert (job.communicate()[0].split(), job.returncode) == ([b"%d" % number], 0)
+
+
+def test_a_python_without_torch_loads_little_and_runs_its_own_sitecustomize(shell, watch):
+    shell.write("mine/sitecustomize.py", "print('mine')")
+    source = "import sys, sitecustomize; print(sitecustomize.__file__, *sys.path, *sys.modules)"
+    plain = shell.python("-c", source, env={"PYTHONPATH": "mine"}).stdout.split()
+    watched = watch("python", "-c", source, env={"PYTHONPATH": "mine"}).stdout.split()[1:]
+    assert watched[:2] == plain[:2] == ["mine", str(shell.folder / "mine/sitecustomize.py")]
+    ours = {"leakscope", "leakscope._version", "leakscope._boot", "leakscope._imports"}
+    assert set(watched) - set(plain) <= {*ours, "__future__", "importlib"} | {
+        name for name in watched if name.startswith(("importlib.", "warnings"))
+    }
+
+
+@pytest.mark.parametrize("flag", ["--local_rank=1", "--local-rank=1"])
+@pytest.mark.parametrize("program", [["show.py"], ["-m", "show"]])
+def test_a_launchers_flag_reaches_the_script(shell, flag, program):
+    shell.write("show.py", "import sys; print(*sys.argv[1:])")
+    done = shell.leakscope(flag, "run", "-o", "run.leaks", *program, "--epochs", 3)
+    assert (done.returncode, done.stdout) == (0, f"{flag} --epochs 3\n")
