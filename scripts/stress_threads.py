@@ -8,7 +8,10 @@ Each run is a forked child, in which one to four threads do the chores that its 
 
 import argparse
 import collections
+import ctypes
 import faulthandler
+import gc
+import importlib
 import os
 import random
 import signal
@@ -24,6 +27,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import leakscope
+
+SEARCH_STEPS = 20
 
 
 class Square(torch.autograd.Function):
@@ -183,15 +188,20 @@ def plan(seed):
 def program(seed, steps):
     chance, stop, kept = random.Random(~seed), threading.Event(), []
     sys.setswitchinterval(chance.choice((1e-5, 1e-4, 5e-3)))
-    leaking, (weight,) = chance.random() < 0.3, weights()
+    leak, (weight,) = chance.choices((None, "graphs", "malloc"), (6, 3, 1))[0], weights()
+    if leak == "malloc":  # which starts a search of the heap, and that takes steps
+        gc.unfreeze()
+        steps += SEARCH_STEPS
     jobs = [(manner, chore()) for manner, chore in plan(seed)]
     with ThreadPoolExecutor(len(jobs)) as pool:
         running = [pool.submit(manner, chore, stop) for manner, chore in jobs]
         try:
             with leakscope.watch(out=None, quiet=True, snapshot_every=1) as scope:
                 for _ in scope.steps(range(steps)):
-                    if leaking:
+                    if leak == "graphs":
                         kept.append(deep(weight, 2))
+                    elif leak == "malloc":
+                        ctypes.CDLL(None).malloc(1 << 20)
                     time.sleep(0.0005)
         finally:
             stop.set()
@@ -226,6 +236,8 @@ def warm_up():
     with leakscope.watch(out=None, quiet=True) as scope:
         kept.extend(deep(*weights()) for _ in scope.steps(range(8)))
     str(scope.report)
+    importlib.import_module("leakscope._capture.search.rounds")
+    gc.freeze()  # or each child's first full collection would copy the whole heap
 
 
 def main():
