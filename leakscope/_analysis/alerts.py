@@ -6,13 +6,15 @@ from itertools import pairwise
 
 from leakscope._analysis.kinds import KINDS
 from leakscope._analysis.kinds.graphs import GROWING_GRAPH
-from leakscope._analysis.series.units import SECOND, counted, saw_epoch_end
+from leakscope._analysis.series.units import REQUEST, SECOND, counted, saw_epoch_end
+from leakscope._model.records import Snapshot
 from leakscope._model.results import Diagnosis, Finding
 from leakscope._model.run import Run
 
 _KINDS = {kind.name: kind for kind in KINDS}
 _SETTLED_STEPS = 50
 _FEWEST_RISES = 7  # programs keep their best three or five of something
+_LONGEST_PASS_SECONDS = 10
 _SOON = 4  # times the steps so far, which is also the guess for an epoch of unknown length
 
 
@@ -27,6 +29,8 @@ def worth_announcing(
         kind, horizon = _KINDS.get(finding.kind), _SOON * run.steps
         if counted(run) == SECOND:
             waits = True  # the program may only be loading its data
+        elif _may_be_one_pass(run, finding):
+            waits = True
         elif finding.stopped or finding.first_step >= run.steps:
             waits = True  # a validation may let go of what it gathers when it ends
         elif finding.holder is None or kind is None:
@@ -45,3 +49,11 @@ def worth_announcing(
         if not waits or (finding.steps_left is not None and finding.steps_left < horizon):
             return finding
     return None
+
+
+def _may_be_one_pass(run: Run, finding: Finding) -> bool:
+    """Another thread keeps its own time: one forward pass there can span many of the steps."""
+    if counted(run) == REQUEST or not any(each.other_threads for each in run.all(Snapshot)):
+        return False
+    times = [row.seconds for row in run.rows if row.step >= finding.first_step]
+    return not times or times[-1] - times[0] < _LONGEST_PASS_SECONDS

@@ -2,7 +2,9 @@
 
 import contextlib
 import io
+import queue
 import re
+import threading
 
 import psutil
 import pytest
@@ -59,3 +61,19 @@ def test_plain_tensors_are_announced_if_the_epoch_cannot_fit():
     length = 2 * psutil.virtual_memory().total // (4 * N)
     (text,) = printed_during(1, length, lambda: torch.ones(N), stop=600)
     assert text.count("leakscope: LEAK") == 1
+
+
+@pytest.mark.parametrize("long_enough", [False, True])
+def test_another_threads_graph_is_announced_only_once_it_has_outlasted_any_pass(long_enough):
+    def forward():
+        hidden = torch.ones(N, requires_grad=True)
+        while turns.get():
+            hidden = hidden.tanh()
+            done.put(None)
+
+    if long_enough:
+        leakscope._analysis.alerts._LONGEST_PASS_SECONDS = 0
+    turns, done = queue.SimpleQueue(), queue.SimpleQueue()
+    threading.Thread(target=forward, daemon=True).start()
+    (text,) = printed_during(1, 70, lambda: turns.put(True) or done.get())
+    assert ("leakscope: LEAK" in text) == long_enough, text
