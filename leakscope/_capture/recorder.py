@@ -46,8 +46,8 @@ _TICK_SECONDS, _TICK_STEPS = 0.5, 512  # after them, a tick comes with whichever
 # large one may end in a kill before the next write.
 _FIRST_SIGN, _DANGER = MIB, 32 * MIB
 # Reading the resident size costs a fast step more than all else. After the eager steps, a size that
-# has not changed stands for this long, in which a program can touch only a few megabytes.
-_LEVEL_SECONDS = 0.005
+# has not changed stands for a while, over steps too quick to touch more than a few megabytes.
+_LEVEL_SECONDS, _QUICK_STEP_SECONDS = 0.025, 0.004
 _MOST_VOIDED = 256  # steps counted by a weak sign that a better sign may still undo
 _ON_TICK = methodcaller("on_tick")
 
@@ -67,7 +67,7 @@ class Recorder:
         self._lock = threading.RLock()
         self._busy = self._stopped = self._cut_short = False
         self._notices: set[str] = set()
-        self._spent = self._tick_time = self._rss_time = 0.0
+        self._spent = self._tick_time = self._rss_time = self._step_ended = 0.0
         self._rss = self._rest_until = 0
         self._tick_step = self._tick_rss = self._highest_rss = self._epoch_ended_at = 0
         self._source: int | None = None
@@ -213,8 +213,8 @@ class Recorder:
                 now = perf_counter()
                 rows = self.rows
                 # The user's step leaves the caches cold, so each Python call costs microseconds.
-                rss = self._rss
-                if now >= self._rss_time:
+                rss, took, self._step_ended = self._rss, now - self._step_ended, now
+                if now >= self._rss_time or took >= _QUICK_STEP_SECONDS:
                     before, rss = rss, rows.host.rss()
                     level = rss == before and step >= _EAGER_STEPS
                     self._rss, self._rss_time = rss, now + _LEVEL_SECONDS * level
