@@ -114,6 +114,12 @@ SAMPLES = {
         "worker-killed",
         "worker 4242",
     ),
+    "fork server": (
+        TRACEBACK + '  File "multiprocessing/forkserver.py", line 106, in connect_to_new_process\n'
+        "ConnectionResetError: [Errno 104] Connection reset by peer\n",
+        "worker-killed",
+        "no main guard",
+    ),
     "descriptors": ("RuntimeError: received 0 items of ancdata\n", "open-files", "worker"),
     "index": (
         TRACEBACK + "IndexError: index 50257 is out of bounds for dimension 0 with size 50000\n",
@@ -334,8 +340,8 @@ def test_every_wording_gives_a_cause_and_a_fix():
         rule = compiled.rule
         for wording in rule.says:
             text = re.sub(r"\{\w*:?(\w*)\}", lambda field: values.get(field[1], "7"), wording)
-            if "rebuild_storage_fd" in rule.traceback:
-                text = "in rebuild_storage_fd\n" + text
+            if rule.traceback in (("rebuild_storage_fd",), ("connect_to_new_process",)):
+                text = f"in {rule.traceback[0]}\n{text}"
             elif rule.traceback and not text.startswith(("IndexError", "KeyError")):
                 text = "RuntimeError: " + text
             elif rule.traceback:

@@ -19,6 +19,8 @@ LOADER = """
 import os, signal, sys, time, torch, leakscope
 from torch.utils.data import DataLoader, Dataset
 
+torch.multiprocessing.set_start_method("fork")  # these scripts have no main guard
+
 class Frames(Dataset):
     def __len__(self):
         return 1000
