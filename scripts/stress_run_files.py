@@ -80,9 +80,21 @@ def names(most):
     yield from (record("snapshot", step=step, changed=held(paths)) for step in range(1, 20))
 
 
+def deep(most):
+    """Lists inside lists that all grow, with many tensors at the bottom."""
+    for depth in range(40):
+        yield record("path", id=depth, parent=depth - 1 if depth else None, label=".a")
+    paths = range(40, most["paths in changing containers times snapshots"] // 4000)
+    yield from (record("path", id=path, parent=39, label=f".b{path}") for path in paths)
+    yield from rows(100)
+    for step in range(1, 100):
+        changed = [{"path": depth, "count": 1, "items": step} for depth in range(40)]
+        yield record("snapshot", step=step, changed=changed + held(paths if step == 1 else ()))
+
+
 def leaks(most, count=None, far=1):
     """Lists that all grow, each with a line and an edit."""
-    count = count or most["storing lines"]
+    count = count or int((most["edits times changes in snapshots"] / 14) ** 0.5)
     yield from (*variables(count), *rows(20))
     for path in range(count):
         yield record("path", id=count + path, parent=path, label="[*]")
@@ -110,7 +122,19 @@ def notices(most):
     yield from (record("notice", kind=f"k{n}", text=f"t{n}") for n in range(most["notices"]))
 
 
-SHAPES = (counters, channels, long_run, snapshots, wide, names, leaks, far_lines, profile, notices)
+SHAPES = (
+    counters,
+    channels,
+    long_run,
+    snapshots,
+    wide,
+    names,
+    deep,
+    leaks,
+    far_lines,
+    profile,
+    notices,
+)
 
 
 def write(path, shape, scale):

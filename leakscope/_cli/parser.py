@@ -75,7 +75,7 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
     """For `run` and `fix`, `program` holds the words after the flags. One not given is absent."""
     top = _Parser(
         prog="leakscope",
-        description="Find memory leaks in PyTorch programs: the holder, the line and the fix.",
+        description="Find memory leaks in PyTorch programs: what grows, which line, and the fix.",
         epilog="examples:\n" + _EXAMPLES[""],
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
@@ -98,7 +98,7 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
     fix = command("fix", "find an edit that cures each leak, and prove it by running it")
     _add_fix_flags(fix)
     _add_attach_flags(command("attach", "watch a job that is already running"))
-    _add_report_flags(command("report", "rebuild the report from run files"))
+    _add_report_flags(command("report", "make a report from .leaks files"))
     _add_compare_flags(command("compare", "show which leaks are new, faster or gone"))
     _add_explain_flags(command("explain", "explain an error message or a whole log"))
     command("demo", "find the leak in a small replay buffer, and write reports/demo.html")
@@ -149,7 +149,7 @@ def _add_run_flags(parser: argparse.ArgumentParser) -> set[str]:
             "--ignore",
             action="append",
             metavar="PATTERN",
-            help="growth is intended in holders that contain PATTERN (repeatable)",
+            help="allow growth of objects whose path contains PATTERN (repeatable)",
         ),
         add(
             "--guard",
@@ -160,7 +160,7 @@ def _add_run_flags(parser: argparse.ArgumentParser) -> set[str]:
             "--snapshot-every",
             type=_at_least_one,
             metavar="N",
-            help="snapshot live tensors every N steps, whatever it costs",
+            help="list all live tensors every N steps, whatever it costs",
         ),
         add(
             "--budget",

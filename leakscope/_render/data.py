@@ -97,7 +97,8 @@ def comparison_dict(comparison: Comparison) -> dict[str, Any]:
         "schema": SCHEMA,
         **_pick(comparison, "outcome", "regressed"),
         **{
-            name: _pick(side.diagnosis, "verdict", "steps", "watch_seconds") | {"run": side.name}
+            name: _pick(side.diagnosis, "verdict", "steps", "watch_seconds")
+            | {"run": side.name, "failure": _failure(side.diagnosis.failure)}
             for name, side in sides.items()
         },
         "changes": [

@@ -1,7 +1,7 @@
 """Live tensors as a flat list of groups, snapshot by snapshot."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import islice
 from operator import add
 from typing import NamedTuple
@@ -113,15 +113,29 @@ def changes(run: Run, wanted: range | set[int]) -> Iterator[tuple[Snapshot, Amou
         yield snapshot, vanished | present
 
 
+def _totals(run: Run, measure: Callable[[Holding], int]) -> Iterator[tuple[Snapshot, int]]:
+    """Each snapshot with a sum over its holdings, at the cost of only its changes."""
+    parts: dict[int, int] = {}
+    total = 0
+    for snapshot in run.all(Snapshot):
+        total -= sum(parts.pop(path, 0) for path in snapshot.gone)
+        for holding in snapshot.changed:
+            total -= parts.get(holding.path, 0)
+            parts[holding.path] = measure(holding)
+            total += parts[holding.path]
+        yield snapshot, total
+
+
+def rows_in_all(run: Run) -> int:
+    """How many groups of tensors all snapshots have together."""
+    totals = _totals(run, lambda one: len(one.tensors) + len(one.graph.saved if one.graph else ()))
+    return sum(total for _, total in totals)
+
+
 def last_with_variables(run: Run) -> int:
     """The number of the last snapshot from before the loop's function let go of its variables."""
-    sizes: dict[int, int] = {}
-    total = chosen_total = chosen = 0
-    for number, snapshot in enumerate(run.all(Snapshot)):
-        total -= sum(sizes.pop(path, 0) for path in snapshot.gone)
-        for holding in snapshot.changed:
-            total += holding.total_bytes - sizes.get(holding.path, 0)
-            sizes[holding.path] = holding.total_bytes
+    chosen = chosen_total = 0
+    for number, (snapshot, total) in enumerate(_totals(run, lambda one: one.total_bytes)):
         if snapshot.interlude is None or total >= _MOSTLY * chosen_total:
             chosen, chosen_total = number, total
     return chosen

@@ -7,6 +7,7 @@ import io
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
+from leakscope._errors import LeakscopeError
 from leakscope._model.comparison import Comparison
 from leakscope._model.records import Snapshot
 from leakscope._model.results import Diagnosis
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 Row = tuple[object, ...]
+MOST_TENSOR_ROWS = 10_000_000
 
 _COUNTERS = {
     "requested": "requested_bytes",
@@ -121,6 +123,11 @@ def _preference(number: int, snapshot: Snapshot) -> tuple[bool, bool, int]:
 
 
 def tensors(run: Run, diagnosis: Diagnosis) -> Sheet:
+    if (count := inventory.rows_in_all(run)) > MOST_TENSOR_ROWS:
+        raise LeakscopeError(
+            f"this run's tensors would take {count:,} rows, and the limit is "
+            f"{MOST_TENSOR_ROWS:,}: take snapshots less often"
+        )
     described = dict.fromkeys((*inventory.Group._fields, "made_at"), "object")
     columns = {"step": "int64", **described, "count": "int64", "bytes": "int64"}
     return Sheet(columns, _tensor_rows(run))

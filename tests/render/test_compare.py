@@ -74,7 +74,9 @@ def test_a_run_that_could_not_have_shown_the_leak_does_not_clear_it(sample, comp
     assert summary(compared(sample("leak", kind="host-objects"), noisy))[0] == "inconclusive"
 
 
-def test_a_second_run_that_died_says_so_first_and_is_not_green(sample, compared, tmp_path):
+def test_a_second_run_that_died_says_so_first_and_is_not_green(
+    sample, compared, validate, tmp_path
+):
     died = "the second run ran out of GPU memory at step"
     for before, after, expected in (
         ("leak", "spike", ("inconclusive", [("unknown", None)])),
@@ -84,6 +86,8 @@ def test_a_second_run_that_died_says_so_first_and_is_not_green(sample, compared,
         comparison = compared(sample(before), sample(after))
         assert summary(comparison) == expected
         assert str(comparison).startswith(f"{expected[0].upper()}  {died}")
+        assert comparison.to_dict()["after"]["failure"]["kind"] == "cuda-oom"
+        validate(comparison.to_dict())
         page = comparison.save(tmp_path / "c.html").read_text(encoding="utf-8")
         assert not re.search(r'class="[^"]*good', page)
 

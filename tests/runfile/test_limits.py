@@ -64,8 +64,15 @@ def test_a_file_that_the_free_memory_cannot_hold_gets_a_message(tmp_path):
     assert "memory" in errors
 
 
+def test_a_frame_of_too_many_rows_is_refused(tmp_path, monkeypatch):
+    STRESS["write"](path := tmp_path / "run.leaks", STRESS["snapshots"], 0.001)
+    monkeypatch.setattr("leakscope._render.sheets.MOST_TENSOR_ROWS", 1000)
+    with pytest.raises(leakscope.LeakscopeError, match="24,960 rows, and the limit is 1,000"):
+        leakscope.load(path).to_pandas("tensors")
+
+
 def test_of_very_many_leaks_the_largest_are_shown_and_all_are_counted(tmp_path):
-    STRESS["write"](path := tmp_path / "run.leaks", STRESS["leaks"], 0.012)
+    STRESS["write"](path := tmp_path / "run.leaks", lambda most: STRESS["leaks"](most, 120), 1)
     report = leakscope.load(path)
     assert len(report.findings) == 100
     assert "Left out: 20 smaller leaks." in str(report)
