@@ -2,7 +2,9 @@
 
 import dataclasses
 import inspect
+import json
 import re
+from pathlib import Path
 
 import pytest
 
@@ -11,6 +13,7 @@ from leakscope._api import Settings
 from leakscope._cli.parser import parse
 from leakscope._render.data import FINDING_FIELDS
 
+ROOT = Path(__file__).parents[2]
 SETTINGS = {
     "out": None,
     "snapshot_every": 5,
@@ -32,6 +35,33 @@ FLAGS = {
     "demo": "",
 }
 FLAGS["fix"] = FLAGS["run"] + " --apply"
+JSON_FIELDS = {
+    "report": "schema verdict steps findings notes unattributed_bytes step_unit "
+    "processes accounts failure growth_bytes unit running ranks seconds "
+    "watch_seconds snapshots smallest_leak_bytes_per_step to_settle ladders "
+    "resident line_tables proofs environment",
+    "proof": "edits patch in_library bytes_per_step_before bytes_per_step_after steps "
+    "whole_program exit_status same tolerance caveats",
+    "library_location": "file line function source package version",
+    "location": "file line function source",
+    "note": "kind text holder",
+    "failure": "kind step cause reason at advice figures",
+    "ladder": "device step rungs",
+    "resident": "step device role module dtype bytes names",
+    "line_table": "file function device lines",
+    "comparison": "schema outcome regressed before after changes",
+    "side": "failure run verdict steps watch_seconds",
+    "change": "status pace before after",
+}
+COLUMNS = {
+    "steps": "step device used_bytes growth_bytes peak_bytes seconds first_step "
+    "last_step requested_bytes allocated_bytes reserved_bytes "
+    "inactive_split_bytes allocations retries process_bytes device_used_bytes "
+    "heap_bytes rss_bytes pinned_bytes",
+    "findings": "fingerprint kind device holder bytes_per_step bytes_held steps_left "
+    "ranks summary fix patch stored_observed file line function source",
+    "tensors": "step name holder what device dtype shape made_at count bytes",
+}
 
 
 def members(cls):
@@ -94,6 +124,20 @@ def test_the_fields_of_findings_and_notes():
         "text",
         "holder",
     ]
+
+
+def test_the_fields_of_json():
+    """`tests/render` checks that reports have exactly the schema's fields."""
+    shapes = json.loads((ROOT / "docs" / "report.schema.json").read_text())["$defs"]
+    found = {name: set(one["properties"]) for name, one in shapes.items() if "properties" in one}
+    assert found.pop("finding") == set(FINDING_FIELDS)
+    assert found == {name: set(fields.split()) for name, fields in JSON_FIELDS.items()}
+
+
+@pytest.mark.parametrize("table", COLUMNS)
+def test_the_columns_of_frames(table):
+    report = leakscope.load(ROOT / "tests" / "runfile" / "fixtures" / "v1.leaks")
+    assert list(report.to_pandas(table).columns) == COLUMNS[table].split()
 
 
 @pytest.mark.parametrize("command", FLAGS)
