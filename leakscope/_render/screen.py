@@ -53,7 +53,10 @@ def _brief(card: Card, labels: Sequence[str] = _LEAD_FIELDS) -> Card:
 def _leak_stats(run: Run, diagnosis: Diagnosis) -> list[Stat]:
     top, unit = diagnosis.findings[0], diagnosis.unit
     alike = [finding for finding in diagnosis.findings if finding.device == top.device]
-    held = size(sum(one.bytes_held for one in alike))
+    held = size(sum(one.bytes_in_all or one.bytes_held for one in alike))
+    when = moments.at(diagnosis.steps, run, diagnosis)
+    if any(one.bytes_in_all for one in alike):
+        when += f"; {size(sum(one.bytes_held for one in alike))} of it is new"
     where = f"on {top.device}" + (f", {len(alike)} leaks together" if len(alike) > 1 else "")
     left = Stat("Time left", "unknown", top.limit)
     if diagnosis.failure and any(wording.ran_out(one, diagnosis) for one in diagnosis.findings):
@@ -64,7 +67,7 @@ def _leak_stats(run: Run, diagnosis: Diagnosis) -> list[Stat]:
         left = Stat("Time left", wording.about(first.steps_left or 0, unit), detail)
     return [
         Stat("Rate", wording.rate(sum(one.bytes_per_step for one in alike), unit), where),
-        Stat("Held", held, moments.at(diagnosis.steps, run, diagnosis)),
+        Stat("Held", held, when),
         left,
     ]
 
@@ -95,6 +98,7 @@ def _strip(run: Run, diagnosis: Diagnosis) -> list[tuple[str, str]]:
         strip.append(("Explained", wording.explained(diagnosis, diagnosis.findings[0].device)))
         if (counted := wording.counted(diagnosis)) != diagnosis.unit:
             strip.append(("Each step", f"one {counted}"))
+        strip += [("Largest", note.text) for note in diagnosis.notes if note.kind == "held"][:1]
     if gaps := no_leak.unmeasured(run, diagnosis):
         more = f" ({len(gaps) - 1} more under Notes)" if len(gaps) > 1 else ""
         strip.append(("Not measured", gaps[0] + more))
@@ -102,8 +106,10 @@ def _strip(run: Run, diagnosis: Diagnosis) -> list[tuple[str, str]]:
 
 
 def _verdict_card(verdict: Block, run: Run, diagnosis: Diagnosis) -> Card:
-    held = [note for note in diagnosis.notes if note.holder][:_MOST_REMARKS]
-    fields = (*verdict.fields, *(field("Note", wording.note_text(note)) for note in held))
+    # Notes of the kind "held" say what "Largest" does.
+    notes = [note for note in diagnosis.notes if note.holder and note.kind != "held"]
+    remarks = (field("Note", wording.note_text(note)) for note in notes[:_MOST_REMARKS])
+    fields = (*verdict.fields, *remarks)
     step, largest = inventory.largest_holders(run, _MOST_HOLDERS)
     if largest:
         lines = (Prose(f" {size(held)} on {device}", name) for (name, device), held in largest)

@@ -154,12 +154,12 @@ def _rate_field(finding: Finding, diagnosis: Diagnosis) -> Field:
     if finding.last_step > finding.first_step:
         text += f" over {diagnosis.unit}s {finding.first_step:,}-{finding.last_step:,}"
     text += f"; {size(finding.bytes_held)} so far"
-    if finding.bytes_in_all is not None:
-        text += f", and {size(finding.bytes_in_all)} with what it held before"
     growth = diagnosis.growth_bytes.get(finding.device, 0)
     # A finding beyond the counter, or one that other memory shrank beside, has no share to give.
     if 0 < finding.bytes_held <= growth * 1.05:
         text += f", {percent(min(finding.bytes_held, growth), growth)} of all growth there"
+    if finding.bytes_in_all is not None:
+        text += f"; {size(finding.bytes_in_all)} with what it held before"
     if finding.host_bytes_held:
         text += f"; also {size(finding.host_bytes_held)} of CPU memory"
     return field("Rate", text)

@@ -3,8 +3,10 @@
 from dataclasses import replace
 
 from leakscope._model import records
+from leakscope._model.results import Note
 from leakscope._render import page_data
 from leakscope._render.charts import comparison_charts, report_charts
+from leakscope._render.screen import report_screen
 from leakscope._units import GIB, KIB, MIB
 
 
@@ -55,6 +57,14 @@ def test_a_small_leak_on_a_large_baseline_is_visible(sample):
     assert chart.device == "cpu"
     assert chart.view.top - chart.view.bottom < 4 * MIB
     assert first_chart(sample("clean")).view.bottom == 0
+
+
+def test_after_an_attach_the_first_screen_counts_what_was_held_before(sample):
+    report = sample("leak", bytes_in_all=20 * GIB)
+    diagnosis = replace(report._diagnosis, notes=(Note("held", "cache holds 30 GiB.", "cache"),))
+    screen = report_screen(report._run, diagnosis)
+    assert ("Held", "20.0 GiB", "at step 500; 7.9 GiB of it is new") in screen.stats
+    assert ("Largest", "cache holds 30 GiB.") in screen.strip
 
 
 def test_a_million_steps_keep_their_peak_in_a_small_page(sample, tmp_path):
