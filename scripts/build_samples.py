@@ -7,6 +7,7 @@ import os
 import re
 import shlex
 import shutil
+import socket
 import subprocess
 import sys
 import tempfile
@@ -22,7 +23,10 @@ SIMGPU = ROOT / "tests" / "simgpu" / "simgpu"
 
 
 def call(command, folder):
-    done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+    path = {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+    done = subprocess.run(
+        command, cwd=folder, env=os.environ | path, capture_output=True, text=True
+    )
     if done.returncode and not any(folder.glob("reports/*.leaks")):
         sys.exit(f"{shlex.join(map(str, command))} failed:\n{done.stderr}")
     return done
@@ -44,11 +48,14 @@ def machine_paths(folder, python):
 def build(name, sample, cuda_python, destination, keep):
     simulated = sample.get("simulated", False)
     python = cuda_python if simulated else sys.executable
-    words = [python if word == "python" else word for word in shlex.split(sample["command"])]
+    words = [
+        python if word == "python" else word for word in shlex.split(sample.get("command", ""))
+    ]
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch).resolve()
         shutil.copytree(ROOT / "examples", folder / "examples")
-        call([python, SIMGPU, *words] if simulated else words, folder)
+        if words:
+            call([python, SIMGPU, *words] if simulated else words, folder)
         for run_file in folder.glob("reports/*.leaks"):
             header, _, records = run_file.read_text().partition("\n")
             text = json.dumps(json.loads(header) | {"host": "sample"}) + "\n" + records
@@ -61,10 +68,14 @@ def build(name, sample, cuda_python, destination, keep):
 
         formats = sample.get("formats", ["txt", "html"])
         outputs = [word for suffix in {"json", *formats} for word in ("-o", f"{name}.{suffix}")]
-        done = call([sys.executable, "-m", "leakscope", "report", "reports", *outputs], folder)
+        verb, *inputs = shlex.split(sample.get("report", "report reports"))
+        done = call([sys.executable, "-m", "leakscope", verb, *outputs, *inputs], folder)
         if done.returncode:
             sys.exit(f"{name}: {done.stderr}")
-        verdict = json.loads((folder / f"{name}.json").read_text())["verdict"]
+        for page in folder.glob("*.html"):  # `fix` makes its reports from runs of its own
+            page.write_text(page.read_text().replace(f">{socket.gethostname()}<", ">sample<"))
+        found = json.loads((folder / f"{name}.json").read_text())
+        verdict = found.get("verdict") or found["outcome"]
         if verdict != sample["verdict"]:
             sys.exit(f"{name}: the verdict is {verdict}, not {sample['verdict']}:\n{done.stdout}")
         for suffix in formats:

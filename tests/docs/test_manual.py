@@ -1,13 +1,16 @@
 """The manual's commands run, and print what it says.
 
-On a page, a `sh` block is run, line by line, beside a copy of `examples/`. A line that ends in
+On a page, a `sh` block is run beside a copy of `examples/`. A line that ends in
 `# exits N` must exit so. A `text` block is what the last `sh` block printed, but for its figures
 and the lines left out as `...`. A `python` block that opens with `# NAME.py` is saved as that file.
 """
 
+import contextlib
 import os
 import re
 import shutil
+import signal
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -34,35 +37,45 @@ def gist(text):
     return FIGURE.sub("#", " ".join(text.split()))
 
 
-def run(line, folder):
+def run(block, folder):
+    """Port 8000 becomes a free one, so that only the page's own server gets its requests."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        script = re.sub(r"\b8000\b", str(free.getsockname()[1]), block)
+    script = re.sub(r"(?m)^(.*?) +# exits (\d+)$", r"s=0; \1 || s=$?; test $s = \2", script)
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    environment = os.environ | {"PATH": path, "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
-    done = subprocess.run(
-        ["bash", "-c", line],
-        cwd=folder,
-        env=environment,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-        timeout=600,
-    )
-    status = re.search(r"# exits (\d+)$", line)
-    assert done.returncode == (int(status[1]) if status else 0), f"{line}\n{done.stdout}"
-    assert "leakscope: warning" not in done.stdout
-    return done.stdout
+    settings = {"PATH": path, "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": "", "no_proxy": "*"}
+    with open(folder / "printed", "w+") as log:
+        how = {"cwd": folder, "env": os.environ | settings, "stdout": log, "stderr": log}
+        shell = subprocess.Popen(["bash", "-ec", script], start_new_session=True, **how)
+        try:
+            status = shell.wait(600)
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(shell.pid, signal.SIGKILL)
+    printed = (folder / "printed").read_text()
+    assert status == 0 and "leakscope: warning" not in printed, printed
+    return printed
+
+
+def may_attach():
+    yama = Path("/proc/sys/kernel/yama/ptrace_scope")
+    allowed = os.geteuid() == 0 or not yama.exists() or yama.read_text() == "0\n"
+    return allowed and shutil.which("gdb")
 
 
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if "sh" in dict(blocks(page))], ids=lambda page: page.stem
 )
 def test_the_commands_of_a_page(page, tmp_path):
+    if not {"attach": may_attach(), "servers": shutil.which("curl")}.get(page.stem, True):
+        pytest.skip("attach needs gdb and the right to debug; servers needs curl")
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     printed = ""
     for language, content in blocks(page):
         if language == "python" and (name := re.match(r"# (\w+\.py)\n", content)):
             (tmp_path / name[1]).write_text(content)
         elif language == "sh":
-            printed = "".join(run(line, tmp_path) for line in content.splitlines())
+            printed = run(content, tmp_path)
         elif language == "text":
             for line in content.splitlines():
                 assert gist(line) == "..." or gist(line) in gist(printed), printed
@@ -99,7 +112,7 @@ def test_the_manual_stays_short():
     assert sum(len(page.read_text(encoding="utf-8").split()) for page in PAGES) < 15_000
 
 
-@pytest.mark.parametrize("command", ["run", "fix", "report", "compare", "explain"])
+@pytest.mark.parametrize("command", ["run", "fix", "attach", "report", "compare", "explain"])
 def test_every_flag_is_in_the_manual(command, capsys):
     with pytest.raises(SystemExit):
         parse([command, "--help"])
