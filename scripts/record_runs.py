@@ -2,8 +2,8 @@
 
     python scripts/record_runs.py [--into FOLDER] [NAME or GROUP ...]
 
-The groups are those of the trials, `corpus` and `field`. Under `tests/simgpu/simgpu` it records the
-trials that need the simulator. Each program runs in a child forked from this process.
+The groups are those of the trials, `corpus`, `field` and `second`. Under `tests/simgpu/simgpu`
+it records the trials that need the simulator. Each runs in a child forked from this process.
 """
 
 import argparse
@@ -37,7 +37,8 @@ def programs():
     for name, trial in tomllib.loads((TESTS / "trials/trials.toml").read_text()).items():
         if trial.get("simulator", False) == simulated and "{run} " in trial["command"]:
             yield name, trial["group"], TESTS / "trials/programs", trial["command"]
-    for folder in () if simulated else (TESTS / "corpus", TESTS / "corpus/field"):
+    corpora = (TESTS / "corpus", TESTS / "corpus/field", TESTS / "corpus/second")
+    for folder in () if simulated else corpora:
         for name, truth in json.loads((folder / "expected.json").read_text()).items():
             for fixed in (False, True)[: 1 + bool(truth["leaks"])]:
                 yield name + "_fixed" * fixed, folder.name, folder / "cases", (name, fixed)
@@ -49,6 +50,7 @@ def run(what):
     if isinstance(what, str):
         before, _, words = what.partition("{run} ")
         subprocess.run(before + "true", shell=True, check=True)
+        sys.path += map(os.path.abspath, re.findall(r"PYTHONPATH=(\S+)", before))
         main(["run", "--quiet", "-o", "run.leaks", *shlex.split(words)])
     else:
         sys.path.insert(0, os.getcwd())

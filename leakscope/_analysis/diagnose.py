@@ -11,7 +11,7 @@ from leakscope._analysis.failures.postmortem import examine
 from leakscope._analysis.growth.counters import DeviceCounter, read_counters
 from leakscope._analysis.growth.gain import PATH, UNATTRIBUTED, Gain
 from leakscope._analysis.growth.measure import measure
-from leakscope._analysis.kinds import held
+from leakscope._analysis.kinds import held, shape_caches
 from leakscope._analysis.series.snapshots import History
 from leakscope._analysis.series.units import counted, unit_of
 from leakscope._analysis.verdict import decide, notes
@@ -43,7 +43,8 @@ def diagnose(run: Run) -> Diagnosis:
         decide.is_open(each, run.header.threshold) for each in accounts.values()
     ):
         to_settle = to_settle or notes.to_settle(unknown[0])
-    remarks = [*filter(None, map(notes.note_on, entries)), *cuda.notes]
+    remarks = shape_caches.notes([entry.gain for entry in entries], findings)
+    remarks += [*filter(None, map(notes.note_on, entries)), *cuda.notes]
     remarks += [*notes.blind_spots(history, set(counters)), *_withdrawn(run, findings)]
     if (more := len(leaks) - _MOST_FINDINGS) > 0:
         remarks.append(Note("more-leaks", f"Left out: {plural(more, 'smaller leak')}."))
@@ -84,8 +85,9 @@ def diagnose(run: Run) -> Diagnosis:
 
 def _findings(leaks: list[Gain]) -> list[Finding]:
     """Unreached device tensors come with graph nodes and objects on the host: one bug, not two."""
-    found = [_finding(gain) for gain in leaks]
-    unheld = [one for one, gain in zip(found, leaks, strict=True) if gain.source == UNATTRIBUTED]
+    found = list(map(_finding, leaks))
+    pairs = zip(found, leaks, strict=True)
+    unheld = [one for one, gain in pairs if gain.source == UNATTRIBUTED and not one.cache]
     lead, host = unheld[0] if unheld else None, next((f for f in unheld if f.device == "cpu"), None)
     if (
         lead
@@ -95,12 +97,13 @@ def _findings(leaks: list[Gain]) -> list[Finding]:
     ):
         others = (each for each in found if each is not host and each is not lead)
         found = [replace(lead, host_bytes_held=host.bytes_held), *others]
-    return sorted(found, key=lambda each: (each.stopped, -each.bytes_per_step))
+    found = shape_caches.merged(found)
+    return sorted(found, key=lambda each: (bool(each.cache), each.stopped, -each.bytes_per_step))
 
 
 def _finding(gain: Gain) -> Finding:
     if gain.suspect is None:
-        return kinds.PATHLESS[gain.source](gain)
+        return shape_caches.reworded(kinds.PATHLESS[gain.source](gain), gain)
     finding = held.finding(gain, gain.suspect)
     if not gain.history.run.header.attached:
         return finding

@@ -2,7 +2,8 @@
 
 A loader's first worker reads its own resident size between batches. Only once that keeps rising
 does it walk its dataset and the user's modules, and trace a few batches, as the main process does
-with steps. It leaves the answer in a page that it shares with its parent, and then does no more.
+with steps. It leaves the answer in a page that it shares with its parent, and then only
+counts its batches there.
 """
 
 from __future__ import annotations
@@ -17,12 +18,13 @@ from collections.abc import Callable
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 from torch.utils.data import dataloader, get_worker_info
 from torch.utils.data._utils import fetch
 
 from leakscope._capture.base import threads
 from leakscope._capture.base.faults import from_signal_handler
-from leakscope._capture.base.sensor import Recording, Sensor
+from leakscope._capture.base.sensor import Recording, Sensor, Survey
 from leakscope._capture.base.torch_private import undisturbed
 from leakscope._capture.counters.host import read_worker
 from leakscope._capture.workers.our_share import as_ours, shared_page
@@ -30,6 +32,7 @@ from leakscope._model.records import DatasetSuspect
 from leakscope._units import MIB
 
 _PAGE_BYTES, _LENGTH_BYTES = 32 << 10, 4
+_ANSWER_BYTES = _PAGE_BYTES - 2 * _LENGTH_BYTES  # between its length and the count of batches
 _GAP, _RISES, _LEAST_GAIN = 3, 3, MIB  # readings so many batches apart, that rise so often and far
 _watching: list[WorkerSensor] = []
 _armed: list[WorkerSensor] = []  # for the fork that is under way
@@ -39,6 +42,7 @@ class WorkerSensor(Sensor):
     def __init__(self, recording: Recording) -> None:
         super().__init__(recording)
         self.page: mmap.mmap | None = None
+        self._fastest: DatasetSuspect | None = None
         _watching.append(self)
 
     def on_tick(self) -> None:
@@ -50,9 +54,21 @@ class WorkerSensor(Sensor):
             with contextlib.suppress(msgspec.DecodeError):  # two loaders' workers wrote at once
                 for suspect in msgspec.json.decode(answer, type=list[DatasetSuspect]):
                     self.recording.append(suspect)
+                    self._fastest = self._fastest or suspect
+
+    def on_snapshot(self, survey: Survey) -> None:
+        self._count_batches()
+
+    def _count_batches(self) -> None:
+        if self.page is not None and (known := self._fastest) is not None:
+            batches = int.from_bytes(self.page[-_LENGTH_BYTES:], "little")
+            if batches != known.batches:
+                self._fastest = replace(known, batches=batches)
+                self.recording.append(self._fastest)
 
     def close(self, error: BaseException | None) -> None:
         self.on_tick()
+        self._count_batches()
         self.page = None
         if self in _watching:
             _watching.remove(self)
@@ -104,9 +120,12 @@ class _Watch:
         self._batches = 0
         self._levels: list[int] = []
         self._inquiry: Any = None
-        self._done = False
+        self._done = self._answered = False
 
     def before_batch(self, fetcher: Any) -> None:
+        self._batches += 1
+        if self._answered:
+            self._page[-_LENGTH_BYTES:] = (self._batches % 2**32).to_bytes(_LENGTH_BYTES, "little")
         if self._done:
             return
         try:
@@ -133,14 +152,14 @@ class _Watch:
         if suspects is None:
             return False
         answer = msgspec.json.encode(suspects)
-        if len(answer) <= _PAGE_BYTES - _LENGTH_BYTES:
+        if len(answer) <= _ANSWER_BYTES:
             self._page[_LENGTH_BYTES : _LENGTH_BYTES + len(answer)] = answer
             self._page[:_LENGTH_BYTES] = len(answer).to_bytes(_LENGTH_BYTES, "little")
+            self._answered = True
         return True
 
     def _keeps_rising(self) -> bool:
         """Copying a page that it shared with its parent adds nothing to this count."""
-        self._batches += 1
         if self._batches % _GAP:
             return False
         with open("/proc/self/statm", "rb", buffering=0) as counts:

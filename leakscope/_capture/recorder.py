@@ -31,6 +31,7 @@ from leakscope._capture.steps import detector as steps
 from leakscope._capture.steps.calls import Calls
 from leakscope._capture.steps.clock import Clock
 from leakscope._capture.steps.named import NamedStep
+from leakscope._capture.steps.repetitions import Repetitions
 from leakscope._capture.steps.requests import request_patch
 from leakscope._capture.walk.node_ages import NodeAges
 from leakscope._model.base import Record
@@ -72,6 +73,7 @@ class Recorder:
         self._tick_step = self._tick_rss = self._highest_rss = self._epoch_ended_at = 0
         self._source: int | None = None
         self._ages, self._schedule = NodeAges(), Schedule(options)
+        self._repetitions = Repetitions()
         self._barrier = barrier = Barrier(self.notice)
         self.rows = rows = Rows(journal)
         self._heap, self._sensors = HeapGauge(rows, journal, options.budget), Sensors(barrier)
@@ -192,6 +194,14 @@ class Recorder:
     def epoch_ended(self) -> None:
         self._exclusively("recording", self._end_epoch)
 
+    def new_optimizer(self) -> None:
+        with self._lock:
+            step = self.step if self._source == steps.OPTIMIZER else 0
+            if self._repetitions.new_optimizer(step):
+                self.append(Mark(step, "repetition"))
+                self._schedule.insist(step + 1)
+                self._cycle.trigger.period, self._tick_step = self._repetitions.shortest, 0
+
     def fail(self, error: Exception, part: str = "step detection") -> None:
         self._barrier.fail(error, part)
 
@@ -264,6 +274,8 @@ class Recorder:
         self._ages.settle()
         if traced := follow_up.tracing and self._barrier.attempt("tracing", follow_up.end_step):
             schedule.insist(step)
+        if self._repetitions.may_end_soon(step) and follow_up.reopen():
+            schedule.insist(step)
         seconds = perf_counter() - self._began
         urgent = schedule.alert(step) or (schedule.calm and rss >= self._tick_rss)
         read, collecting = heap.affordable(step, seconds, urgent), gc.isenabled()
@@ -279,14 +291,18 @@ class Recorder:
                 heap.claim(level, unusual=True)
             if searcher.due and not request_patch.is_serving():
                 self._search_a_slice(collecting)
+        follow_up.drop_notes()
         if (wanted := searcher.wanted_snapshot(step)) is not None:
             schedule.insist(wanted)
         self.flush()
         watchful = step < _EAGER_STEPS or self._follow_up.tracing or searcher.under_way
         self._tick_step = (
-            step + 1 if watchful else min(schedule.next_look(step), step + _TICK_STEPS)
+            step + 1
+            if watchful
+            else min(schedule.next_look(step), self._repetitions.next_look(step + _TICK_STEPS))
         )
         self._rest_until = min(schedule.next_look(step), int(step * _RESTING_TICKS), _EAGER_STEPS)
+        self._rest_until = self._repetitions.next_look(self._rest_until)
         self._rest_until *= not schedule.stillness.in_doubt
         self._highest_rss = max(rss, self._highest_rss)
         self._tick_rss = self._highest_rss + (_FIRST_SIGN if schedule.calm else _DANGER)

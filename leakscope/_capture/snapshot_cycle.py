@@ -20,6 +20,7 @@ from leakscope._capture.sensors import Sensors
 from leakscope._capture.steps.calls import Calls
 from leakscope._capture.trace.allocating_lines import AllocatingLines
 from leakscope._capture.trace.follow_up import FollowUp
+from leakscope._capture.trace.unheld import Unheld
 from leakscope._capture.walk.node_ages import NodeAges
 from leakscope._capture.walk.roots import Variables
 from leakscope._capture.walk.snapshot import Snapshotter, Walked
@@ -44,7 +45,8 @@ class SnapshotCycle:
         self._sensors, self._attempt = sensors, barrier.attempt
         self.snapshotter = Snapshotter(recording, ages)
         self._meters = AllocatingLines(recording, rows)
-        self.follow_up = FollowUp(recording, self.snapshotter, self._meters, ages)
+        self._unheld = Unheld(recording, rows, ages)
+        self.follow_up = FollowUp(recording, self.snapshotter, self._meters, ages, self._unheld)
         self.searcher = Searcher(recording, self.snapshotter, rows, self.follow_up)
         self.trigger = self.searcher.trigger
         self._rows = rows
@@ -67,7 +69,7 @@ class SnapshotCycle:
         return unusual or len(sys.modules) != modules
 
     def search(self, collecting: bool) -> None:
-        with self._meters.unseen():
+        with self._meters.unseen(), self.follow_up.unheard():
             self._attempt("searching the heap", self.searcher.advance, collecting)
 
     def _look(self) -> bool:
@@ -79,6 +81,7 @@ class SnapshotCycle:
             suspects, uncertain = changes.compare(step, found.walker.tallies, found.holdings)
             if devices := self.searcher.devices(found.walked_bytes, uncertain):
                 self._meters.begin(devices)
+            self._attempt("tracing", self._unheld.look, found, devices, self.follow_up.sources)
             self._attempt("tracing", self.follow_up.consider, found, suspects, frames, host)
             grew = bool(suspects or host.workers) or self.trigger.has_searched
             self.restful = not (suspects or host.workers) and self._is_restful(found)
@@ -110,6 +113,7 @@ class SnapshotCycle:
         finally:
             roots.returning = []
         suspects, _ = self.snapshotter.changes.compare(step, found.walker.tallies, found.holdings)
+        self._attempt("tracing", self._unheld.look, found, [], self.follow_up.sources)
         self._attempt("tracing", self.follow_up.consider, found, suspects, frames, host)
         return bool(suspects)
 

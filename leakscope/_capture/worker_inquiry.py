@@ -28,12 +28,12 @@ class WorkerInquiry:
 
     def __init__(self, parent: Recording) -> None:
         self.options, self.user_code, self.thread = parent.options, parent.user_code, parent.thread
-        self.step = -1
+        self.step = self._looked_at = -1
         ages, meters = NodeAges(), AllocatingLines(self, cast(Any, None))  # it meters no device
         self._snapshotter = Snapshotter(self, ages)
         self._follow_up = FollowUp(self, self._snapshotter, meters, ages)
         self._stores: dict[int, Store] = {}
-        self._gains: dict[PathNode, int] = {}
+        self._gains: dict[PathNode, int] = {}  # for each batch
         self._totals: dict[PathNode, int] = {}
         self._holders: dict[PathNode, str] = {}
 
@@ -63,9 +63,10 @@ class WorkerInquiry:
         tallies = found.walker.tallies
         suspects, _ = self._snapshotter.changes.compare(self.step, tallies, found.holdings)
         for place in suspects:
-            self._gains[place] = place.total - self._totals.get(place, 0)
+            gain = place.total - self._totals.get(place, 0)
+            self._gains[place] = gain // max(1, self.step - self._looked_at)
             self._holders[place] = place.spell() + ANY * (tallies[place].items is not None)
-        self._totals = {place: place.total for place in tallies}
+        self._totals, self._looked_at = {place: place.total for place in tallies}, self.step
         self._follow_up.consider(found, suspects, [], HostState())
 
     def _answer(self) -> list[DatasetSuspect]:
@@ -73,7 +74,8 @@ class WorkerInquiry:
         for place in sorted(self._gains, key=lambda place: -self._gains[place]):
             store = self._stores.get(place.id)
             if store is None or not store.refilled:
-                found.append(DatasetSuspect(self._holders[place], False, seen=True, store=store))
+                seen = DatasetSuspect(self._holders[place], False, seen=True, store=store)
+                found.append(replace(seen, bytes_per_batch=self._gains[place]))
         return found[:_MOST_SUSPECTS]
 
     def append(self, record: Record) -> None:

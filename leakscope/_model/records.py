@@ -10,10 +10,18 @@ from leakscope._model.base import LibraryLocation, Location, Part, Record
 FORMAT_VERSION = 1
 ANY = "[*]"  # the label of any index or key
 FREE_LIST_BYTES = 2 << 20  # how much of `small_objects` CPython's free lists can come to hold
+MODEL = "model"  # the role of a path to a torch.nn.Module
+THREADS = "threading._active"  # stands for a variable that lists a growing crowd of threads
+EXIT_HANDLERS, SIGNAL_HANDLER = "atexit", "signal.getsignal"  # likewise, for what these keep
 LOOP_ITERATOR = "<loop iterator>"  # stands for a variable where only a `for` statement holds one
 # Forms of GPU memory that the allocator's count of requested bytes leaves out: the free blocks of a
 # private pool; memory that torch did not allocate; and such memory whose size is a guess, or 0.
 POOL, OUTSIDE, UNSIZED = UNCOUNTED = ("pool", "outside", "unsized")
+# Counters that a trace reads: a device's own, the address space that is not malloc's, and a GPU's
+# memory outside torch's allocator.
+HEAP, MAPPED, DRIVER = "", "mapped", "driver"
+ONEDNN, CUFFT = "oneDNN", "cuFFT"
+CUDNN_CONVOLUTION, CUDNN_ATTENTION = "cuDNN", "cuDNN attention"
 
 
 class Header(Part, frozen=True, omit_defaults=False):
@@ -67,7 +75,7 @@ class Path(Record, frozen=True):
     label: str  # "agent", ".buffer", "[*]", "['loss']"
     type: str = ""
     where: str = ""  # "a local of main"
-    role: str = ""  # "hooks", "exception", "cycle" or "library"
+    role: str = ""  # "hooks", "exception", "cycle", "model" or "library"
 
 
 class Tensors(Part, frozen=True):
@@ -218,6 +226,7 @@ class Orphans(Part, frozen=True):
     collectable: bool = False
     example: Tensors | None = None
     at: Location | None = None
+    library: LibraryLocation | None = None  # the line that closes the cycle, if it is not `at`
 
 
 class Census(Record, frozen=True):
@@ -228,6 +237,22 @@ class Census(Record, frozen=True):
     gc_enabled: bool = True
 
 
+class Hooks(Part, frozen=True):
+    """Backward hooks that outlive their step, though no variable reaches them."""
+
+    cycle: str = ""  # "Probe.output": the tensor with a graph that such a hook leads to
+    closed_at: Location | None = None  # the line that puts it there
+
+
+class ShapeCache(Part, frozen=True):
+    """A library's plans, one for each shape that a function of torch's is called with."""
+
+    library: str
+    call: str
+    plans_per_step: float
+    capacity: int | None = None  # in plans; None is no limit
+
+
 class Allocation(Record, frozen=True):
     """A line across which a device's counter rose by `bytes` a step while it was traced."""
 
@@ -235,6 +260,13 @@ class Allocation(Record, frozen=True):
     device: str
     at: Location
     bytes: int
+    counter: str = HEAP
+    library: LibraryLocation | None = None  # as in `Store`, like the next
+    unasked: bool = False
+    calls: str = ""  # the shared library or module that the line names
+    mapping: str = ""  # the file, or the kind of anonymous memory, that gained most meanwhile
+    hooks: Hooks | None = None  # set where `bytes` are what the line's hooks keep
+    cache: ShapeCache | None = None  # set where they were gained inside such a call
 
 
 class DatasetSuspect(Record, frozen=True):
@@ -246,12 +278,14 @@ class DatasetSuspect(Record, frozen=True):
     at: Location | None = None
     seen: bool = False  # to grow, from inside a worker; the fastest comes first
     store: Store | None = None  # as traced there
+    bytes_per_batch: int = 0  # that it was seen to gain
+    batches: int = 0  # that the worker has loaded so far
 
 
 class Mark(Record, frozen=True):
-    """`kind` is "epoch" (one ended), "phase" (`text` began), "steps" (`text` counts them from
-    here), "restart" (a better sign of a step turned up, so the steps before this are void) or
-    "alert" (one was printed for the finding whose fingerprint is `text`).
+    """`kind` is "epoch" or "repetition" (one ended), "phase" (`text` began), "steps" (`text`
+    counts them from here), "restart" (a better sign of a step turned up, so the steps before this
+    are void) or "alert" (one was printed for the finding whose fingerprint is `text`).
     """
 
     step: int

@@ -50,6 +50,8 @@ class Finding:
     last_step: int = 0
     host_bytes_held: int = 0  # a device finding's graph nodes and objects, charged to "cpu"
     stopped: bool = False  # it is held still, but no longer grows
+    levels_off: bool = False  # by itself, before memory runs out
+    cache: str = ""  # the library, where this is its cache of plans and no leak of the program's
     steps_left: int | None = None  # until `limit` is reached
     seconds_left: float | None = None
     limit: str = ""  # "15.0 GiB still free"

@@ -9,7 +9,7 @@ sys.path.insert(0, "site-packages")
 import torch, leakscope
 FIXED = "fixed" in sys.argv
 {source}
-with leakscope.watch(out=["report.json", "report.txt"], quiet=True) as scope:
+with leakscope.watch(out=["report.json", "report.txt", "run.leaks"], quiet=True) as scope:
     main(scope.steps(range({steps})))
 """
 

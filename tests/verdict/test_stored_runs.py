@@ -20,7 +20,10 @@ SCORER, TRIAL_RUNNER = (
     runpy.run_path(str(TESTS / f)) for f in ("corpus/score.py", "trials/run.py")
 )
 TRIALS = TRIAL_RUNNER["tomllib"].loads((TESTS / "trials/trials.toml").read_text())
-CORPORA = {"corpus": TESTS / "corpus", "field": TESTS / "corpus/field"}
+CORPORA = {
+    "corpus": TESTS / "corpus",
+    **{name: TESTS / "corpus" / name for name in ("field", "second")},
+}
 
 
 def stored(wanted):

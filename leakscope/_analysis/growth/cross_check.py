@@ -21,6 +21,8 @@ from leakscope._units import KIB, MIB
 # Pinned memory, and some extensions' own allocators, do not show in malloc's count. These counters
 # can vouch for a path, each from so many bytes a step.
 _WITNESSES = {"pinned": 0, "rss": 32 * KIB}
+# The host's counter takes small Python objects to be of average size. They may be thrice that.
+_SMALL_OBJECTS_DOUBT = 2
 _FEWEST_STEPS = 10  # before them, growth with no holder is as likely a library's warm-up
 # A server's first requests also start its threads and connections, which come and go.
 _FEWEST_REQUESTS, _SERVER_WARM_UP = 200, 64 * MIB
@@ -49,6 +51,8 @@ def reconcile(growths: list[Growth], counter: DeviceCounter) -> list[Gain]:
         gap = trend.slope(steps[start:], values[start:]) * (
             len(steps) - start >= trend.FEWEST_RISES
         )
+        if gap < 0:
+            gap = min(0.0, gap + _SMALL_OBJECTS_DOUBT * _small_objects_rate(counter))
         if (shared := _share_out(steady, device, gap, rest.shape == GROWING, threshold)) > 0:
             left = max(0.0, 1 - shared / rest.rate)
             rest.rate, rest.bytes = rest.rate * left, round(rest.bytes * left)
@@ -58,6 +62,11 @@ def reconcile(growths: list[Growth], counter: DeviceCounter) -> list[Gain]:
     if leaking >= threshold and _held_by_library(library, rest, counter.precise):
         return []
     return [rest, *_unwalked(counter, leaking + sum(growth.rates[device] for growth in steady))]
+
+
+def _small_objects_rate(counter: DeviceCounter) -> float:
+    small = counter.history.reading(f"{counter.device}.small_objects")
+    return max(0.0, trend.slope(small.steps, small.values))
 
 
 def _unattributed(counter: DeviceCounter, steps: list[int], values: list[int]) -> Gain:
@@ -85,7 +94,11 @@ def _check(growth: Growth, counter: DeviceCounter) -> None:
     until = seen if growth.in_tail else min(seen, history.last_step)
     if any(g.shared or g.form in UNCOUNTED for holding in growth.holdings for g in holding.tensors):
         return
-    if (growth.estimated or not growth.has_graph) and counter.is_level(shown, until, rate):
+    # A fitted line passes over a rare lump, so the counter's whole rise is asked too.
+    claimed = growth.gained(counter.device, until)
+    risen = counter.level(until) - counter.level(max(counter.warm_up, growth.first_step - 1))
+    level = counter.is_level(shown, until, rate) and not 0.75 * claimed < risen < 1.25 * claimed
+    if (growth.estimated or not growth.has_graph) and level:
         growth.references = not any(_confirms(counter, name, shown, rate) for name in _WITNESSES)
     elif growth.shape == GROWING and seen < history.last_step:
         # Only the counter saw whether it went on, and only if it had followed the path so far.

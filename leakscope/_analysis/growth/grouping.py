@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from leakscope._analysis.growth.contents import graph_bytes, held_by
 from leakscope._analysis.growth.kind import Kind
 from leakscope._analysis.growth.paths import Growth
-from leakscope._model.records import ANY, Holding, Path
+from leakscope._model.records import ANY, MODEL, Holding, Path
 from leakscope._model.run import Run
 
 _LONGEST_HOLDER = 200
@@ -55,6 +55,20 @@ class Suspect:
         )
         return round(sum(per_entry))
 
+    @property
+    def spreads(self) -> bool:
+        return self._spreads(self.lead)
+
+    def _spreads(self, growth: Growth) -> bool:
+        """One object after another gains the same attribute, and no one of them keeps growing."""
+        own = [(h, self.run.paths[h.path]) for h in growth.holdings if h.tensors]
+        heavy = max(own, key=lambda pair: pair[0].total_bytes, default=None)
+        if growth.items is None or heavy is None or heavy[1].parent != growth.path:
+            return False
+        if growth.holdings[0].linked:
+            return False
+        return heavy[1].label[1:].isidentifier() and 2 < heavy[0].count <= growth.holdings[0].count
+
     def edges(self, growth: Growth | None = None) -> list[Path]:
         """From the variable down to where most of the bytes are."""
         growth = growth or self.lead
@@ -66,6 +80,9 @@ class Suspect:
         for holding in growth.holdings:
             for edge in self.run.lineage(holding.path)[len(edges) - 1 :]:
                 weights[edge.id] += graph_bytes(holding) if graphs else holding.total_bytes
+        if self._spreads(growth):
+            added = [edge for edge in weights if self.run.paths[edge].parent == growth.path]
+            return [*edges, self.run.paths[max(added, key=weights.__getitem__)]]
         most = (0.5 if graphs else _MAJORITY) * weights[growth.path]
         for edge in sorted(map(self.run.paths.__getitem__, weights), key=lambda edge: edge.id):
             if edge.parent == edges[-1].id and weights[edge.id] > most:
@@ -73,13 +90,15 @@ class Suspect:
                 if (private or self.kind.stops_at_entry) and edges[-1].id != growth.path:
                     break
                 edges.append(edge)
+                if edge.role == MODEL and not graphs:
+                    break
         return edges
 
     def holder(self, growth: Growth | None = None) -> str:
         growth = growth or self.lead
         edges = self.edges(growth)
         labels = [edge.label for edge in edges]
-        if growth.items is not None:
+        if growth.items is not None and not self._spreads(growth):
             entry = [edge.id for edge in edges].index(growth.path) + 1
             if growth.holdings and growth.holdings[0].linked:
                 labels.insert(entry, ANY)
@@ -153,6 +172,8 @@ def _family_keys(run: Run, growth: Growth) -> list[object]:
     keys: list[object] = [_without_indices(run.spell(growth.path))] if parent is not None else []
     if store is not None:
         keys.append((store.at.file, store.at.line, store.called_from))
-        if store.called_from is not None:
+        if store.called_from is not None or (
+            growth.items is None and ANY in run.spell(growth.path)
+        ):
             keys.append((parent, store.at.function, store.called_from))
     return keys

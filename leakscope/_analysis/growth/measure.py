@@ -12,9 +12,11 @@ from leakscope._analysis.growth.grouping import gather
 from leakscope._analysis.growth.kind import Kind
 from leakscope._analysis.growth.paths import find_growth
 from leakscope._analysis.growth.spread import with_spread
+from leakscope._analysis.growth.traced import shape_cache, size_when_full
 from leakscope._analysis.growth.unsized import sizes_arrays
 from leakscope._analysis.series.snapshots import History
-from leakscope._analysis.series.trend import GROWING
+from leakscope._analysis.series.trend import GROWING, UNKNOWN
+from leakscope._units import GIB
 
 
 def measure(
@@ -37,4 +39,9 @@ def measure(
     }
     for gain in gains:
         gain.level, gain.room, gain.precise = states.get(gain.device, (0, None, True))
+        if gain.shape == GROWING and (cache := shape_cache(gain)):
+            # A small cache is no leak, but a leak could hide behind it until it has filled.
+            full = size_when_full(gain, cache)
+            if full is not None and gain.bytes <= full <= min(GIB, gain.bytes + (gain.room or GIB)):
+                gain.shape = UNKNOWN
     return gains

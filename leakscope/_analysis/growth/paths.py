@@ -11,6 +11,7 @@ from bisect import bisect_right
 from collections import Counter
 from dataclasses import dataclass, field
 
+from leakscope._analysis.growth.repetitions import Repetition, repetition_of
 from leakscope._analysis.series import trend
 from leakscope._analysis.series.snapshots import History, bytes_by_device
 from leakscope._analysis.series.trend import GIVEN_BACK, GROWING, SETTLED, UNKNOWN, Trend
@@ -38,6 +39,7 @@ class Growth:
     bound: int | None = None
     preallocated: bool = False  # its bound is its length, and it fills by replacing placeholders
     store: Store | None = None
+    repetition: Repetition | None = None  # set where it gains a model with each
     afresh: bool = False  # each value is a new one, and larger than the last
     in_tail: bool = False  # it began after the last snapshot that was taken at a step
     let_go: bool = False  # by the program itself, after the last step
@@ -213,7 +215,15 @@ def _as_container(history: History, path: int) -> Growth | None:
                 by_bytes.rises,
             )
     growth.entries = lengths[count - 1] - lengths[growth.onset]
-    return _with_rates(history, growth)
+    growth = _with_rates(history, growth)
+    if growth.shape in (GROWING, UNKNOWN):
+        entries = lengths[count - 1] - min(lengths)
+        growth.repetition = repetition_of(history.run, growth.holdings, entries)
+    if growth.repetition is not None and (fitted := growth.rate):
+        scale = growth.repetition.bytes / growth.repetition.steps / fitted
+        growth.shape, growth.rates = GROWING, {d: r * scale for d, r in growth.rates.items()}
+        growth.items_per_step = 1 / growth.repetition.steps
+    return growth
 
 
 def _in_place(history: History, path: int) -> Growth | None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from leakscope._analysis.growth.gain import Gain
 from leakscope._analysis.growth.grouping import Suspect
 from leakscope._analysis.growth.kind import Case
-from leakscope._analysis.kinds import describe, known
+from leakscope._analysis.kinds import describe, holders, known
 from leakscope._analysis.kinds.figures import finding_of
 from leakscope._analysis.kinds.hooks import HOOK_PILEUP
 from leakscope._analysis.kinds.objects import BOUND_IT
@@ -22,7 +22,7 @@ def finding(gain: Gain, suspect: Suspect) -> Finding:
     if leak := known.match(suspect.joint_holder(), [edge.type for edge in suspect.edges()]):
         advice = advice if kind.graphs else leak.workaround
         caveats.insert(0, leak.label)
-    return finding_of(
+    found = finding_of(
         gain,
         kind.name,
         name=suspect.name(),
@@ -45,6 +45,7 @@ def finding(gain: Gain, suspect: Suspect) -> Finding:
         chain=describe.chain(suspect, device),
         stopped=suspect.lead.stopped,
     )
+    return found if leak else holders.reworded(found, suspect, unit)
 
 
 def _case(suspect: Suspect, cure: Remedy, device: str) -> Case:

@@ -2,6 +2,7 @@
 
 from leakscope._analysis.growth.gain import Gain
 from leakscope._analysis.growth.kind import Kind
+from leakscope._analysis.kinds import native
 from leakscope._analysis.kinds.figures import finding_of
 from leakscope._analysis.kinds.objects import BOUND_IT
 from leakscope._model.results import Finding
@@ -20,7 +21,7 @@ FOREIGN_ARRAYS = Kind(
 
 
 def finding(gain: Gain) -> Finding:
-    return finding_of(
+    found = finding_of(
         gain,
         OUTSIDE_ALLOCATOR,
         name=OUTSIDE_ALLOCATOR,
@@ -33,3 +34,4 @@ def finding(gain: Gain) -> Finding:
             "or cudaMalloc in an extension. Make it once or release it; empty_cache() cannot."
         ),
     )
+    return native.named(found, native.allocating_line(gain))

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from dataclasses import replace
 from itertools import combinations
 
 from leakscope._analysis.growth.gain import Gain
-from leakscope._analysis.kinds import known
+from leakscope._analysis.growth.traced import lasting_hooks
+from leakscope._analysis.kinds import known, native
 from leakscope._analysis.kinds.describe import looks
 from leakscope._analysis.kinds.figures import finding_of
+from leakscope._analysis.kinds.holders import for_library
+from leakscope._analysis.kinds.hooks import HOOK_PILEUP, REMOVE_IT
 from leakscope._analysis.kinds.tensors import ACCUMULATED_TENSORS
 from leakscope._analysis.series.units import unit_of
-from leakscope._model.base import Location
-from leakscope._model.records import LOOP_ITERATOR, Allocation, Census, Orphans
+from leakscope._model.records import LOOP_ITERATOR, Allocation, Census, Hooks, Orphans
 from leakscope._model.results import Finding
 from leakscope._model.run import Run
 from leakscope._units import size
@@ -56,24 +59,15 @@ def _growing_orphans(run: Run, gain: Gain) -> Orphans | None:
     return best[max(best)] if best and (named or rate(best) > gain.rate / 3) else None
 
 
-def _allocating_line(run: Run, gain: Gain, orphans: Orphans | None) -> Location | None:
-    sizes = [gain.rate]
-    if orphans and orphans.example and orphans.example.count:
-        sizes.append(orphans.example.bytes / orphans.example.count)
-
-    def mismatch(allocation: Allocation) -> float:
-        return min(max(allocation.bytes, s) / max(1, min(allocation.bytes, s)) for s in sizes)
-
-    lines = [each for each in run.all(Allocation) if each.device == gain.device]
-    best = min(lines, key=mismatch, default=None)
-    return best.at if best and mismatch(best) < 4 else None
-
-
 def in_heap(gain: Gain) -> Finding:
     run = gain.history.run
     orphans = _growing_orphans(run, gain)
-    at = (orphans and orphans.at) or _allocating_line(run, gain, orphans)
     holder = orphans.holder if orphans else None
+    if not holder and (registered := lasting_hooks(gain)) and registered.hooks:
+        return _hooks(gain, registered, registered.hooks)
+    example = orphans and orphans.example
+    line = native.allocating_line(gain, example.bytes / max(1, example.count) if example else 0)
+    at = (orphans and orphans.at) or (line and line.at)
     kind, summary = UNATTRIBUTED, "memory grows that no Python object holds"
     fix = _UNKNOWN_FIX.format(line="this line" if at else "the loop")
     leak = known.match(holder, holder.split()) if holder else None
@@ -92,9 +86,8 @@ def in_heap(gain: Gain) -> Finding:
         summary = "reference cycles that the garbage collector cannot free pile up"
     elif orphans:
         summary = "tensors pile up that only C++ code holds"
-    example = orphans and orphans.example
     searched = "a search of the whole heap" if run.all(Census) else "the snapshots"
-    return finding_of(
+    found = finding_of(
         gain,
         kind,
         name=holder or f"unattributed {gain.device.partition(':')[0]}",
@@ -102,16 +95,49 @@ def in_heap(gain: Gain) -> Finding:
         fix=fix,
         summary=summary,
         stored_at=at,
+        stored_in_library=orphans.library if orphans else None,
         holder_detail="no variable reaches it",
         keeps=f"{size(gain.rate)} per {unit_of(run)}, mostly {looks(example)}" if example else "",
         basis=f"bytes by counter; no holder in {searched}"
         + ("; line matched by what it allocates" if at and not (orphans and orphans.at) else ""),
         caveats=(leak.label,) if leak else (),
+        levels_off=bool(orphans and orphans.collectable and run.all(Census)[-1].gc_enabled),
     )
+    if not holder:
+        return native.named(found, line)
+    return for_library(found, "reuse its object, or call gc.collect() once you have let go of it")
+
+
+def _hooks(gain: Gain, line: Allocation, hooks: Hooks) -> Finding:
+    holder = f"<cycle> {hooks.cycle}" if hooks.cycle else "<graph node>.hooks[*]"
+    found = finding_of(
+        gain,
+        HOOK_PILEUP.name,
+        name=holder,
+        holder=holder,
+        summary=HOOK_PILEUP.summary,
+        holder_detail="autograd keeps them in C++, where no variable leads",
+        fix=REMOVE_IT,
+        stored_at=None if line.unasked else line.at,
+        stored_in_library=line.library,
+        stored_observed=True,
+        made_at=hooks.closed_at,
+        basis="bytes by counter; this line's hooks were seen to outlive their steps",
+    )
+    if hooks.cycle:
+        found = replace(
+            found,
+            kind=REFERENCE_CYCLE,
+            summary="backward hooks and their graphs keep each other, past any gc.collect()",
+            holder_detail=f"{hooks.cycle} -> grad_fn -> hook -> {hooks.cycle.partition('.')[0]}",
+            fix=f"Call remove() on the hook's handle when you are done, or keep {hooks.cycle} "
+            "detached, or let the hook refer to its owner by a weakref.",
+        )
+    return for_library(found, "remove its hooks, or clear that attribute, when you are done")
 
 
 def mapped(gain: Gain) -> Finding:
-    return finding_of(
+    found = finding_of(
         gain,
         UNATTRIBUTED,
         name="mapped",
@@ -122,3 +148,4 @@ def mapped(gain: Gain) -> Finding:
         summary="resident memory grows that malloc does not know of",
         basis="resident size and address space, less malloc's count and the walk",
     )
+    return native.named(found, native.allocating_line(gain))

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from leakscope._analysis.growth.gain import WORKER_COPIED, Gain
 from leakscope._analysis.kinds.figures import finding_of
 from leakscope._model.records import DatasetSuspect
@@ -9,6 +11,7 @@ from leakscope._model.results import Finding
 from leakscope._units import plural, size
 
 WORKER_GROWTH = "worker-growth"
+_LEAST_SHARE, _ALL = 0.4, 0.85  # of the workers' gain; with less, the holder hides its size
 _COPIED = (
     "each worker copies a list of Python objects, page by page, as it reads it",
     "Keep the data in one NumPy array, tensor or Arrow table instead of many Python objects: "
@@ -16,7 +19,7 @@ _COPIED = (
 )
 _CACHED = (
     "each worker keeps more with every batch it loads",
-    "Remove the dataset's cache or give it a limit: every worker fills a copy of its own.",
+    "Stop keeping these values, or give the holder a limit: every worker fills a copy of its own.",
 )
 
 
@@ -26,22 +29,38 @@ def finding(gain: Gain) -> Finding:
     suspect = max(suspects, key=lambda each: (each.at is not None, each.items), default=None)
     if not copied and (seen := [each for each in suspects if each.seen]):
         suspects, suspect = seen, seen[0]
-    store = suspect.store if suspect else None
+    store, guessed = (suspect.store, suspect.at) if suspect else (None, None)
     holder, workers = suspect.holder if suspect else None, gain.history.workers
     summary, fix = _COPIED if copied else _CACHED
     private = sum(worker.private_bytes for worker in workers) / len(workers)
+    observed = bool(suspect and suspect.seen)
+    how = "seen to grow inside one" if observed else "read from source"
+    count = plural(len(workers), "DataLoader worker")
     readings = plural(len(gain.steps), "snapshot")
-    return finding_of(
+    found = finding_of(
         gain,
         WORKER_GROWTH,
         name=f"workers {holder}",
         holder=holder,
         fix=fix,
         summary=summary,
-        stored_at=store.at if store else suspect.at if suspect else None,
-        holder_detail=f"likely; in {plural(len(workers), 'DataLoader worker')}",
+        stored_at=(None if store.unasked else store.at) if store else guessed,
+        stored_in_library=store.library if store else None,
+        stored_observed=bool(store and store.observed),
+        called_from=store.called_from if store else None,
+        holder_detail=f"{'seen' if observed else 'likely;'} in {count}",
         other_holders=tuple(each.holder for each in suspects if each.holder != holder)[:4],
         keeps=f"{size(private)} of private memory in each worker now",
-        basis=f"workers' memory read in {readings}; holder read from source",
+        basis=f"workers' memory read in {readings}; holder {how}",
         caveats=("Workers that are not persistent start afresh with each epoch.",),
     )
+    alike = (each for each in suspects if each.holder == holder)
+    held = len(workers) * max((each.bytes_per_batch * each.batches for each in alike), default=0)
+    if not _LEAST_SHARE * gain.bytes < held < _ALL * gain.bytes:
+        return found
+    whole = (
+        f"The workers have gained {size(gain.bytes)} in all, and the rate is theirs. The rest is "
+        "likely free blocks that malloc cannot reuse between the kept values."
+    )
+    curve = tuple((step, n * held // gain.bytes) for step, n in found.curve)
+    return replace(found, bytes_held=held, curve=curve, caveats=(whole, *found.caveats))

@@ -18,9 +18,8 @@ def with_forecasts(
 ) -> list[Finding]:
     pace = seconds_per_step(history.run)
     # torch gives back its free segments before it runs out.
-    pressing = [
-        f for f in findings if not f.stopped and (f.kind != FRAGMENTATION or f.device == "cpu")
-    ]
+    rising = (f for f in findings if not (f.stopped or f.levels_off))
+    pressing = [f for f in rising if f.kind != FRAGMENTATION or f.device == "cpu"]
     forecast = []
     for finding in findings:
         limits = (

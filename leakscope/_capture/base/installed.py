@@ -13,7 +13,7 @@ from types import CodeType
 import torch
 
 from leakscope._capture.base.usercode import PACKAGE_FOLDERS, UserCode, is_ours
-from leakscope._model.base import LibraryLocation
+from leakscope._model.base import LibraryLocation, Location
 
 _TORCH = os.path.join(os.path.dirname(torch.__file__), "")
 
@@ -49,7 +49,11 @@ def _release(folder: str, path: str) -> tuple[str, str | None]:
 
 
 def locate_in_library(user_code: UserCode, code: CodeType, line: int) -> LibraryLocation:
-    at, split = user_code.locate_code(code, line), _split(code.co_filename)
+    return with_release(user_code.locate_code(code, line), code.co_filename)
+
+
+def with_release(at: Location, filename: str) -> LibraryLocation:
+    split = _split(filename)
     assert split is not None
     try:
         package, version = _release(*split)

@@ -32,6 +32,7 @@ class Trigger:
         self._next_round = self._rounds = 0
         self._last: tuple[int, dict[str, int], dict[str, float]] = (0, {}, {})  # residues, rates
         self._risen = False
+        self.period = 0  # steps in a repetition: a search must see one both begin and end
         self.next_step = 0  # of the snapshot that the round is waiting for
 
     @property
@@ -85,7 +86,7 @@ class Trigger:
     def take_search(self, step: int) -> bool:
         if not (self.ready and step >= self.next_step):
             return False
-        self._risen, self.next_step = False, step + _SEARCH_GAP
+        self._risen, self.next_step = False, step + max(_SEARCH_GAP, 2 * self.period)
         return True
 
     def searched(self, step: int) -> None:

@@ -14,19 +14,21 @@ from typing import Any
 
 import numpy as np
 
+from leakscope._capture.base.installed import is_library, with_release
 from leakscope._capture.base.racy_reads import grad_fn, is_leaf, saved_values, shape
 from leakscope._capture.base.torch_private import is_tensor_type
 from leakscope._capture.search.climb import Trail
 from leakscope._capture.search.heap_scan import Heap
 from leakscope._capture.search.region import Edges, Region
 from leakscope._capture.source.assignments import storings_into
+from leakscope._capture.source.attributes import filling
 from leakscope._capture.source.syntax import Sources
 from leakscope._capture.walk.path_tree import PathTree
 from leakscope._capture.walk.references import Layouts, function_parts, read_slots
 from leakscope._capture.walk.roots import Space, Variables
 from leakscope._capture.walk.storages import Groups, summarise
 from leakscope._capture.walk.walker import Walker
-from leakscope._model.base import Location
+from leakscope._model.base import LibraryLocation, Location
 from leakscope._model.records import LOOP_ITERATOR, Orphans
 
 _PLUMBING = (list, dict, tuple, set, types.CellType, types.MethodType, np.ndarray)
@@ -105,8 +107,17 @@ class Unreachable:
             collectable=id(head) in self._reach(edges, through_arrays=False)
             or id(head) not in self._reach(edges),
             example=max(summarise(groups), key=lambda group: group.bytes, default=None),
-            at=self._line(head, attribute),
+            at=(at := self._line(head, attribute)),
+            library=None if at else self._line_in_library(head, attribute),
         )
+
+    def _line_in_library(self, head: Any, attribute: str) -> LibraryLocation | None:
+        sources = self._sources
+        for rebinds in (False, True) if attribute else ():
+            statement = filling(type(head), attribute, rebinds, sources)
+            if statement and is_library(sources.user_code, statement.file):
+                return with_release(sources.locate(statement), statement.file)
+        return None
 
     def _line(self, head: Any, attribute: str) -> Location | None:
         sources = self._sources

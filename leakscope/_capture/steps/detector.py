@@ -65,6 +65,7 @@ class Listener(Protocol):
     def batch_between_steps(self) -> None: ...
     def request_ended(self) -> None: ...
     def epoch_ended(self) -> None: ...
+    def new_optimizer(self) -> None: ...
     def fail(self, error: Exception) -> None: ...
 
 
@@ -77,6 +78,11 @@ class _Leader:
         self._turns = 0
         self._rivals: set[int] = set()  # seen since the leader was
         self._regulars: set[int] = set()  # seen while it was still taking turns
+
+    def gives_way_to(self, candidate: object) -> None:
+        """If it has never been seen: a model that leaks keeps its id, and never comes again."""
+        if id(candidate) not in (self.id, *self._rivals, *self._regulars):
+            self.id = None
 
     def steps_for(self, candidate: object) -> int:
         """How many steps this event stands for: two if it shows that its last one was missed."""
@@ -140,6 +146,8 @@ class StepDetector:
         self._bell = _Bell()
         self._optimizer_hook: Any = None
         self._forward_hook: Any = None
+        self._building_hook: Any = None
+        self._built = False  # a parameter was made since the leading model's last pass
         try:
             self._add_hooks()
         except BaseException:  # nobody else could take off those that were added
@@ -158,6 +166,12 @@ class StepDetector:
             self._shielded(self._before_forward)
         )
         _HOOK_WARNING.begin()
+        self._building_hook = torch.nn.modules.module.register_module_parameter_registration_hook(
+            self._shielded(self._on_building)
+        )
+
+    def _on_building(self, _: object) -> None:
+        self._built = True
 
     def _shielded(
         self, method: Callable[[Any], None], bell: _Bell | None = None
@@ -202,6 +216,8 @@ class StepDetector:
         if hook is not None:
             hook.remove()
             _HOOK_WARNING.end()
+        if self._building_hook is not None:
+            self._building_hook.remove()
 
     def _after_optimizer(self, optimizer: object) -> None:
         wrapper = sys._getframe(2)  # torch's, which runs twice if `step` calls `super().step`
@@ -227,6 +243,8 @@ class StepDetector:
         if self._leading_optimizer() is None:  # some loops make a new one for each step
             self._optimizer.id = None
         for _ in range(self._optimizer.steps_for(optimizer)):
+            if self._leading_optimizer() is not optimizer:
+                self._listener.new_optimizer()
             self._leading_optimizer = weakref.ref(optimizer)
             self._listener.detected(OPTIMIZER)
 
@@ -245,7 +263,10 @@ class StepDetector:
             self._count_forward(subject)
 
     def _count_forward(self, subject: object) -> None:
+        if self._built:
+            self._model.gives_way_to(subject)
         for _ in range(self._model.steps_for(subject)):
+            self._built = False
             if self.unfinished:
                 self.unfinished = False  # `--steps` may end the program here
                 self._listener.detected(FORWARD)

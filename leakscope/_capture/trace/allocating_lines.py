@@ -63,9 +63,12 @@ class AllocatingLines:
     def record(self, last_chance: bool) -> None:
         if not self.devices or not (self.satisfied or (last_chance and self.steps)):
             return
+        from leakscope._capture.trace.native_lines import compiled_callee
+
         for (device, line), size in self.allocated.most_common(_MOST_ALLOCATIONS):
             if size > 0:
                 at = self._recording.user_code.locate_code(*line)
-                rate = size // self.steps
-                self._recording.append(Allocation(self._recording.step, device, at, rate))
+                rate, step = size // self.steps, self._recording.step
+                found = Allocation(step, device, at, rate, calls=compiled_callee(line))
+                self._recording.append(found)
         self.begin([])

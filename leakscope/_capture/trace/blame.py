@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from leakscope._capture.base.installed import locate_in_library
-from leakscope._capture.source.assignments import storings, storings_into
+from leakscope._capture.base.installed import is_library, locate_in_library
+from leakscope._capture.source.assignments import is_fresh, storings, storings_into
 from leakscope._capture.source.syntax import Sources
 from leakscope._capture.trace.additions import Hit
 from leakscope._capture.trace.storing_line import GrowingPath, StoreFinder
@@ -46,10 +46,23 @@ class Blame:
     def from_source(self, suspect: GrowingPath) -> Store | None:
         return self._finder.from_source(suspect)
 
+    def prefer_carrier(self, suspect: GrowingPath) -> None:
+        """Of several names for the end of one chain, that which the next step reads is to pay."""
+        if suspect.twins and not self._feeds_itself(suspect.name):
+            for twin in suspect.twins:
+                twin.feeds_itself = self._feeds_itself(GrowingPath(twin, False, None).name)
+
+    def _feeds_itself(self, name: str) -> bool:
+        assignments = storings_into(self._sources.naming(name), name, rebinds=True)
+        statements = (storing.statement for storing in assignments)
+        return any(not is_fresh(each, name, self._sources.of(each.file)) for each in statements)
+
     def _from_hits(self, suspect: GrowingPath, hits: list[Hit], wide: bool) -> Blamed | None:
         placed = [hit for hit in hits if hit.position.line or hit.position.library]
         if not placed:
             return Blamed(None, final=False) if hits and not wide else None
+        if suspect.handler:  # `atexit` shows what is added, but not what is taken away
+            placed = [h for h in placed if self._mentions(h, suspect.handler)] or placed
         hit = next((h for h in placed if h.certain or self._names(suspect, h)), placed[0])
         named = self._names(suspect, hit)
         store = self._bare(suspect, hit, observed=hit.certain or named)
@@ -57,7 +70,17 @@ class Blame:
             store = replace(self._finder.from_hit(suspect, hit, line, named), library=store.library)
         elif not store.observed:
             store = self._finder.from_source(suspect) or store
+        if (code := suspect.cached) is not None:  # the line to change is the one that caches
+            user_code, line = self._sources.user_code, (code, code.co_firstlineno)
+            if is_library(user_code, code.co_filename):
+                store = replace(store, library=locate_in_library(user_code, *line))
+            elif user_code.owns(code.co_filename):
+                store = replace(store, made_at=user_code.locate_code(*line))
         return Blamed(store, final=named or wide)
+
+    def _mentions(self, hit: Hit, word: str) -> bool:
+        line = hit.position.library or hit.position.line
+        return bool(line and word in self._sources.user_code.locate_code(*line).source)
 
     def _names(self, suspect: GrowingPath, hit: Hit) -> bool:
         """Whether the line's own text puts something into the holder."""

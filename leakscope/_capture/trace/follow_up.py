@@ -6,15 +6,17 @@ What only a leak needs is imported when one shows, to keep it out of a healthy r
 from __future__ import annotations
 
 import contextlib
+import threading
 from collections import Counter
+from collections.abc import Iterator
 from types import FrameType
 from typing import TYPE_CHECKING
 
 from leakscope._capture.base.sensor import Recording
 from leakscope._capture.base.time_budget import TimeBudget
 from leakscope._capture.trace.allocating_lines import AllocatingLines
-from leakscope._capture.trace.registrations import Registrations
 from leakscope._capture.trace.stores import Stores
+from leakscope._capture.trace.unheld import Unheld
 from leakscope._capture.walk.node_ages import NodeAges
 from leakscope._capture.walk.path_tree import PathNode
 from leakscope._capture.walk.snapshot import Snapshotter, Walked
@@ -39,18 +41,20 @@ class FollowUp:
         snapshotter: Snapshotter,
         meters: AllocatingLines,
         ages: NodeAges,
+        unheld: Unheld | None = None,
     ) -> None:
         self._recording, self._snapshotter = recording, snapshotter
-        self._meters, self._ages = meters, ages
+        self._meters, self._ages, self._unheld = meters, ages, unheld
         self.stores = Stores(recording)
         self._tracer: Tracer | None = None
+        self._concluded: Tracer | None = None
         self._open: dict[PathNode, GrowingPath] = {}
         self._traced: Counter[PathNode] = Counter()
         self._settled: set[PathNode] = set()
         self._widened: set[PathNode] = set()  # a narrow trace cannot settle these
         self._led_to: set[PathNode] = set()  # these have a line, if only for the time being
+        self._unseen: set[PathNode] = set()  # settled, though no trace saw their store
         self._allowance = TimeBudget(recording.options.budget * _SHARE_OF_BUDGET, _ADVANCE_SECONDS)
-        self.registrations = Registrations()
         self._others_running = False
         self._files: dict[str, None] = {}
         self._ran: set[tuple[str, int]] = set()
@@ -70,10 +74,24 @@ class FollowUp:
     def _most_steps(self) -> int:
         return _TRACED_STEPS if self._allowance.open else _RATIONED_STEPS
 
+    def _end_inquiry(self) -> None:
+        if self._unheld is not None:
+            self._unheld.stop()
+
     def restart(self) -> None:
         self.stop()
-        for known in (self._open, self._traced, self._settled, self._widened, self._led_to):
+        self._end_inquiry()
+        places = self._settled, self._widened, self._led_to, self._unseen
+        for known in (self._open, self._traced, *places):
             known.clear()
+
+    def reopen(self) -> bool:
+        """A rare store may be about to come round. Returns whether any suspect waits for one."""
+        for place in {*self._unseen, *self._open}:
+            self._settled.discard(place)
+            self._widened.add(place)
+            self._traced[place] = 0
+        return bool(self._unseen or self._open)
 
     def stop(self) -> None:
         tracer, self._tracer = self._tracer, None
@@ -84,6 +102,23 @@ class FollowUp:
                 with contextlib.suppress(Exception):
                     tracer.stop()
                 raise
+
+    def drop_notes(self) -> None:
+        """A trace took them inside the program's steps, where they counted as the program's.
+        Freed while our own memory is being measured, they would count as its for good.
+        """
+        self._concluded = None
+
+    @contextlib.contextmanager
+    def unheard(self) -> Iterator[None]:
+        """The libraries that this thread calls meanwhile are not the program's."""
+        if (tracer := self._tracer) is not None:
+            tracer.deaf_to = threading.get_ident()
+        try:
+            yield
+        finally:
+            if tracer is not None:
+                tracer.deaf_to = None
 
     def end_step(self) -> bool:
         """Whether the trace has what it came for, and a snapshot should follow."""
@@ -102,7 +137,8 @@ class FollowUp:
             for place, suspect in self._open.items()
         )
         self._meters.steps += 1
-        return not waiting and self._meters.satisfied
+        inquiry = self._unheld.inquiry if self._unheld else None
+        return not waiting and self._meters.satisfied and (inquiry is None or inquiry.done)
 
     def conclude(self, last_chance: bool = False) -> None:
         """End any trace, and record the lines that it found."""
@@ -110,15 +146,21 @@ class FollowUp:
         self.stop()
         if tracer is not None:
             self._ran.update(tracer.ran)
+            for file, lines in tracer.library_lines.items():
+                self._ran.update((file, n) for n, bit in enumerate(bin(lines)[::-1]) if bit == "1")
+            self._concluded = tracer
             self._files.update(dict.fromkeys(file for file, _ in tracer.ran))
             self._meters.allocated.update(tracer.allocated)
         self._meters.record(last_chance)
+        if last_chance:
+            self._end_inquiry()
         if not self._open:
             return
         from leakscope._capture.trace.blame import Blame, Blamed
 
         blame = Blame(self.sources(), self._recording.step)
         for place, suspect in list(self._open.items()):
+            blame.prefer_carrier(suspect)
             blamed = blame.from_trace(suspect, tracer) if tracer else None
             if blamed is None and (last_chance or self._traced[place] >= self._most_steps):
                 blamed = Blamed(None if place in self._led_to else blame.from_source(suspect))
@@ -129,6 +171,8 @@ class FollowUp:
             if blamed.final or not self._allowance.open:
                 del self._open[place]
                 self._settled.add(place)
+                if blamed.store is None or not blamed.store.observed:
+                    self._unseen.add(place)
             elif place not in self._widened:
                 self._widened.add(place)
                 self._traced[place] = 0
@@ -150,32 +194,28 @@ class FollowUp:
         """Take up a snapshot's suspects, and get a trace ready for `begin`."""
         self._files.update(dict.fromkeys(frame.f_code.co_filename for frame in frames[::-1]))
         walker, layouts = found.walker, self._snapshotter.layouts
-        for place in {*suspects, *self._open} - self._settled:
+        for place in {*suspects, *self._open, *self._unseen} - self._settled:
+            self._unseen.discard(place)
             if place in walker.tallies:
                 from leakscope._capture.trace.storing_line import describe
 
                 self._open[place] = describe(place, walker, layouts)
             else:
-                del self._open[place]
+                self._open.pop(place, None)
         alone = not self._snapshotter.roots.other_threads_run_user_code()
         arrivals = self.stores.look(self._open, walker.tallies) if alone else []
-        if self._open or self._meters.devices:
+        inquiry = self._unheld.inquiry if self._unheld else None
+        if self._open or self._meters.devices or inquiry:
             from leakscope._capture.trace.probes import probes_for
             from leakscope._capture.trace.tracer import Tracer
 
             probes = [p for place in self._open for p in probes_for(place, walker.tallies, layouts)]
             meters = self._meters.readers()
-            wide = bool(meters or self._widened & self._open.keys())
-            wide &= self._allowance.open
-            registrations = self.registrations if meters else None
+            wide = bool(inquiry or self._widened & self._open.keys()) and self._allowance.open
             self._tracer = Tracer(
-                self._recording.user_code,
-                self._ages,
-                probes + arrivals,
-                meters,
-                wide,
-                registrations,
+                self._recording.user_code, self._ages, probes + arrivals, meters, wide, inquiry
             )
+            self._tracer.files_of_suspects = {each.library_file for each in self._open.values()}
         worker_bytes = sum(worker.private_bytes for worker in host.workers)
         if host.workers and not self._datasets_read:
             self._worker_bytes = min(worker_bytes, self._worker_bytes or worker_bytes)
@@ -193,6 +233,7 @@ class FollowUp:
             if not self._tracer.start(self._others_running):
                 self.stop()
                 self._meters.devices = []
+                self._end_inquiry()
                 self._recording.notice(
                     "not-traced",
                     "A debugger, coverage or another thread kept steps from being traced, so "

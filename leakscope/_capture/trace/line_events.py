@@ -26,8 +26,9 @@ from leakscope._capture.base.frames import (
 )
 from leakscope._capture.base.installed import is_library
 from leakscope._capture.base.torch_private import set_eval_frame, uncompiled, undisturbed
-from leakscope._capture.base.usercode import UserCode
+from leakscope._capture.base.usercode import UserCode, is_ours
 from leakscope._capture.trace.other_threads import share_trace
+from leakscope._capture.trace.planned_calls import PLANNED
 
 Callback = Callable[[FrameType, bool, object], None]  # a frame, whether it is left, and with what
 _monitoring: Any = getattr(sys, "monitoring", None)
@@ -82,7 +83,9 @@ class LineEvents:
                 return False
         if code.co_flags & CO_COROUTINE or code.co_name in _HANDOVERS:  # a task may begin there
             return True
-        return is_library(self._user_code, code.co_filename)
+        if is_library(self._user_code, code.co_filename):
+            return True
+        return not PLANNED.keys().isdisjoint(code.co_names) and not is_ours(code.co_filename)
 
     def _note_thread(self) -> None:
         if (thread := get_ident()) != self._running:

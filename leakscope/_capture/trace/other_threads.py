@@ -11,7 +11,7 @@ from __future__ import annotations
 import ctypes
 import sys
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from itertools import chain, compress, repeat, starmap, takewhile
 from operator import methodcaller
 from typing import Any
@@ -20,9 +20,10 @@ from leakscope._capture.base.torch_private import undisturbed
 
 _Pointer = ctypes.c_void_p
 _WORD = ctypes.sizeof(_Pointer)
-_STATE_WORDS = 16  # the trace function is within these
+_STATE = _Pointer * 16  # the trace function is within these words
 
 
+@cache  # each makes a class, which only the collector frees
 def _api(name: str, result: Any, *arguments: Any) -> Callable[..., Any]:
     return ctypes.PYFUNCTYPE(result, *arguments)((name, ctypes.pythonapi))
 
@@ -58,7 +59,7 @@ def share_trace() -> Callable[[], None] | None:
     if sys.version_info[:2] != (3, 11) or _has_audit_hooks():
         return None
     trace, state = sys.gettrace(), _api("PyThreadState_Get", _Pointer)()
-    words = list((_Pointer * _STATE_WORDS).from_address(state))
+    words = list(_STATE.from_address(state))
     if id(trace) not in words:
         return None
     # A state has two C functions that call a profiler and a tracer, and then those two objects.

@@ -8,12 +8,15 @@ from __future__ import annotations
 
 import asyncio
 import os
+from collections.abc import Iterator
 from inspect import CO_COROUTINE
 from types import CodeType, FrameType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from leakscope._capture.base.installed import is_library
+from leakscope._capture.base.installed import is_library, locate_in_library
+from leakscope._capture.base.sensor import Recording
 from leakscope._capture.base.usercode import UserCode
+from leakscope._model.records import Allocation
 
 Line = tuple[CodeType, int]
 _ASYNCIO = os.path.join(os.path.dirname(asyncio.__file__), "")
@@ -63,6 +66,18 @@ class Positions:
         while frame is not None and not self._user_code.owns(frame.f_code.co_filename):
             frame = frame.f_back
         return frame and _line_of(frame)
+
+
+def allocation_at(
+    recording: Recording, position: Position, device: str, size: int, **details: Any
+) -> Iterator[Allocation]:
+    """The record, if the position has a line at all."""
+    user_code, (line, inner, _) = recording.user_code, position
+    library = inner and locate_in_library(user_code, *inner)
+    if at := user_code.locate_code(*line) if line else library:
+        yield Allocation(
+            recording.step, device, at, size, library=library, unasked=not line, **details
+        )
 
 
 def in_event_loop() -> bool:

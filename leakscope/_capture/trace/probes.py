@@ -2,18 +2,30 @@
 
 from __future__ import annotations
 
+import atexit
 import gc
+import signal
+import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import islice
+from types import FunctionType, ModuleType
 from typing import Any
+
+import torch
 
 from leakscope._capture.base.racy_reads import UNREAD, grad
 from leakscope._capture.base.torch_private import getter, is_tensor_type, undisturbed
+from leakscope._capture.walk.callbacks import signal_handlers
 from leakscope._capture.walk.path_tree import PathNode, Tally
 from leakscope._capture.walk.references import Form, Layouts, length
+from leakscope._model.records import EXIT_HANDLERS, MODEL, SIGNAL_HANDLER, THREADS
 
 _MOST_TARGETS = 16
 _MOST_KEYS = 512
+_ENTRY_DEPTH, _ENTRY_WIDTH = 5, 32
+_NO_PARTS = (type, ModuleType, FunctionType)
+_is_model_type = type.__subclasscheck__.__get__(torch.nn.Module)
 _version = getter("_version")
 
 
@@ -35,6 +47,26 @@ def _identity(value: object) -> tuple[int, int]:
         return id(value), 0
 
 
+def _threads_started(namespace: dict[str, Any]) -> int:
+    return len(namespace["_active"]) + len(namespace["_limbo"])
+
+
+def _ends_light(container: Any) -> bool:
+    """Whether the newest entry has no model yet: a trial's record is made before its model."""
+    if type(container) is dict:
+        level = [*islice(reversed(container.values()), 1)]
+    elif type(container) is list:
+        level = container[-1:]
+    else:
+        return False
+    for _ in range(_ENTRY_DEPTH if level else 0):
+        if any(map(_is_model_type, map(type, level))):
+            return False
+        parts = filter(gc.is_tracked, gc.get_referents(*level)[:_MOST_KEYS])
+        level = [part for part in parts if not issubclass(type(part), _NO_PARTS)][:_ENTRY_WIDTH]
+    return bool(container)
+
+
 def probes_for(
     suspect: PathNode, tallies: dict[PathNode, Tally], layouts: Layouts
 ) -> Iterator[Probe]:
@@ -44,16 +76,27 @@ def probes_for(
         return length(obj, layouts.of(type(obj)))
 
     container = tallies[suspect].items is not None and not suspect.linked
+    if suspect.label == THREADS:
+        yield Probe(suspect, suspect, vars(threading), _threads_started, True)
+        return
+    if suspect.spell().startswith(SIGNAL_HANDLER):
+        yield Probe(suspect, suspect, vars(signal), signal_handlers, False)
+        return
+    if suspect.label == EXIT_HANDLERS:
+        yield Probe(suspect, suspect, vars(atexit), lambda _: atexit._ncallbacks(), True)
+        return
     if container:
+        models = any(place.role == MODEL and suspect in place.lineage()[:-1] for place in tallies)
+        read = (lambda obj: length_of(obj) - _ends_light(obj)) if models else length_of
         for target in tallies[suspect].objects[:_MOST_TARGETS]:
-            yield Probe(suspect, suspect, target, length_of, True, is_container=True)
-    digest = length_of if container else _identity  # a container may be replaced by a longer one
+            yield Probe(suspect, suspect, target, read, True, is_container=True)
+    digest = read if container else _identity  # a container may be replaced by a longer one
     for edge in [suspect] if container else suspect.lineage():
         if edge.parent in tallies and edge in tallies:
             wanted = set(map(id, tallies[edge].objects))
             for parent in tallies[edge.parent].objects[:_MOST_TARGETS]:
-                for target, read in _readers(parent, wanted, edge.label, layouts, digest):
-                    yield Probe(suspect, edge, target, read, container)
+                for target, reader in _readers(parent, wanted, edge.label, layouts, digest):
+                    yield Probe(suspect, edge, target, reader, container)
 
 
 def _grad_reader(digest: Callable[[Any], Any]) -> Callable[[Any], Any]:

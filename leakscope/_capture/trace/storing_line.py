@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import ast
 import re
+from collections import Counter
 from collections.abc import Set
 from dataclasses import dataclass, field
-from types import CodeType
+from types import CodeType, FunctionType, MethodType
+from typing import Any, cast
 
 from leakscope._capture.source.assignments import Storing, is_fresh, storings, storings_into
 from leakscope._capture.source.dataflow import Flow, follow
@@ -16,11 +18,11 @@ from leakscope._capture.source.syntax import Sources, Statement, parameters, tar
 from leakscope._capture.trace.additions import Hit
 from leakscope._capture.trace.positions import Line
 from leakscope._capture.walk.path_tree import PathNode, Tally
-from leakscope._capture.walk.references import Layouts, class_variables
+from leakscope._capture.walk.references import CachedFunction, Layouts, class_variables
 from leakscope._capture.walk.walker import Walker
 from leakscope._diffs import CONTEXT
 from leakscope._model.base import Location
-from leakscope._model.records import ANY, Edit, Store
+from leakscope._model.records import ANY, EXIT_HANDLERS, Edit, Store
 
 _MOST_LEAVES = 6
 _DOUBTS = ("read", "backward", "maybe", "nowhere")  # the gravest first
@@ -40,6 +42,9 @@ class GrowingPath:
     hops: dict[PathNode, Hop] = field(default_factory=dict)
     has_graph: bool = False
     chained: bool = False
+    cached: CodeType | None = None  # the function, where it is that function's cache
+    handler: str = ""  # the name of the commonest function, where it lists exit handlers
+    twins: list[PathNode] = field(default_factory=list)  # hold the same end of its chain
     library_file: str | None = None  # where the path starts from a library's variable
 
     @property
@@ -59,10 +64,22 @@ def describe(place: PathNode, walker: Walker, layouts: Layouts) -> GrowingPath:
     if place.lineage()[0].role == "library":
         file = owner.get("__file__") if type(owner) is dict else getattr(owner, "co_filename", None)
         suspect.library_file = file if type(file) is str else None
+    if type(cache := next(iter(tallies[place].objects), None)) is CachedFunction:
+        wrapped = vars(cache).get("__wrapped__")
+        suspect.cached = wrapped.__code__ if type(wrapped) is FunctionType else None
+    if place.label == EXIT_HANDLERS:
+        handlers = cast("list[Any]", tallies[place].objects[0])
+        functions = (each.__func__ if type(each) is MethodType else each for each in handlers)
+        names = Counter(each.__name__ for each in functions if type(each) is FunctionType)
+        suspect.handler = max(names, key=names.__getitem__, default="")
     below = [each for each, tally in tallies.items() if tally.groups and place in each.lineage()]
     suspect.leaves = sorted(below, key=lambda leaf: -leaf.own)[:_MOST_LEAVES]
     suspect.has_graph = any(tallies[leaf].graph for leaf in suspect.leaves)
     suspect.chained = any(leaf.chain is not None for leaf in suspect.leaves)
+    if suspect.chained and not container:
+        ends = {id(obj) for obj in tallies[place].objects}
+        alike = (p for p, tally in tallies.items() if ends.intersection(map(id, tally.objects)))
+        suspect.twins = [other for other in alike if other is not place]
     for edge in {edge for leaf in suspect.leaves for edge in leaf.lineage()}:
         if edge.parent in tallies:
             suspect.hops[edge] = _hop(edge, tallies[edge.parent], layouts)

@@ -9,7 +9,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable
 from time import thread_time
 from types import FrameType
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
@@ -20,7 +20,6 @@ from leakscope._capture.trace.additions import Additions, Hit, entry_ids
 from leakscope._capture.trace.line_events import LineEvents
 from leakscope._capture.trace.positions import NOWHERE, Line, Position, Positions, in_event_loop
 from leakscope._capture.trace.probes import Probe
-from leakscope._capture.trace.registrations import Registrations
 from leakscope._capture.walk.node_ages import NodeAges
 from leakscope._capture.walk.path_tree import PathNode
 
@@ -28,6 +27,13 @@ _MOST_EVENTS = 20_000  # in a step, so that a tight Python loop is not slowed fo
 _MOST_WIDE_EVENTS = 50_000
 _MOST_SECONDS = 1.0  # in a step, since the cost of an event grows with the number of probes
 _LONGEST_WAIT = 0.05  # seconds, for another thread's poll, which a finaliser may hold up
+
+
+class Listener(Protocol):
+    def heard(self, frame: FrameType, leaving: bool, value: object, position: Position) -> None:
+        """The program is about to go on from `position`. `value` is what a frame is left with."""
+
+    def end_step(self) -> None: ...
 
 
 class Tracer:
@@ -38,11 +44,11 @@ class Tracer:
         probes: list[Probe],
         meters: dict[str, Callable[[], int | None]],
         wide: bool = False,
-        registrations: Registrations | None = None,
+        listener: Listener | None = None,
     ) -> None:
         """`meters` read a device's bytes in use, to learn what each line allocates."""
         self._user_code, self._ages, self.wide = user_code, ages, wide
-        self._probes, self._meters, self._registrations = probes, meters, registrations
+        self._probes, self._meters, self._listener = probes, meters, listener
         self._holds = Counter(id(probe.target) for probe in probes)
         self._entries: dict[int, set[int]] = {}  # of the containers, by id
         self._levels: dict[str, int] = {}
@@ -55,12 +61,16 @@ class Tracer:
         self._switches = 0
         self._most = self._allowance = _MOST_WIDE_EVENTS if wide else _MOST_EVENTS
         self.seconds = 0.0  # that events have taken in this step
+        self.deaf_to: int | None = None  # a thread that is doing our own work
         self.additions: defaultdict[PathNode, Additions] = defaultdict(Additions)
         self._emptied: dict[PathNode, Line] = {}
         self.refilled: dict[PathNode, Line] = {}  # containers that one step empties and fills again
         self.dropped: dict[PathNode, Line] = {}  # containers that the program let go of
         self.ran: dict[tuple[str, int], None] = {}
-        self.ran_in_libraries: dict[tuple[str, int], Position] = {}
+        # A step may run thousands of libraries' lines, so a file's are the bits of one number.
+        self.library_lines: defaultdict[str, int] = defaultdict(int)
+        self.files_of_suspects: set[str | None] = set()
+        self.ran_in_libraries: dict[tuple[str, int], Position] = {}  # in those files
         self.allocated: Counter[tuple[str, Line]] = Counter()
 
     def start(self, others_running: bool) -> bool:
@@ -85,6 +95,8 @@ class Tracer:
             self._emptied.clear()
             for additions in self.additions.values():
                 additions.end_step()
+            if self._listener is not None:
+                self._listener.end_step()
             self._allowance, self.seconds = self._most, 0.0
         finally:
             self._lock.release()
@@ -97,6 +109,8 @@ class Tracer:
         self._ages.begin_line(sequence_nr(), None)
 
     def _on_event(self, frame: FrameType, leaving: bool, value: object) -> None:
+        if self.deaf_to == threading.get_ident():
+            return
         self._allowance -= 1
         if self._allowance <= 0 or self.seconds > _MOST_SECONDS:
             self._at, self._latest = {}, NOWHERE
@@ -117,11 +131,11 @@ class Tracer:
                 and not self._user_code.owns(frame.f_code.co_filename)
             ):
                 self._positions.note_returned(value, position)
-                if self._registrations is not None:
-                    self._registrations.note_returned(value, position)
             if position.line != self._latest.line:
                 self._meter(self._latest.line)
             self._move(position)
+            if self._listener is not None:
+                self._listener.heard(frame, leaving, value, position)
         except Exception as error:  # it would surface in the user's line; better an unknown store
             if from_signal_handler(error):
                 raise
@@ -136,7 +150,10 @@ class Tracer:
         if line := position.line:
             self.ran[line[0].co_filename, line[1]] = None
         if library := position.library:
-            self.ran_in_libraries[library[0].co_filename, library[1]] = position
+            file = library[0].co_filename
+            self.library_lines[file] |= 1 << library[1]
+            if file in self.files_of_suspects:
+                self.ran_in_libraries[file, library[1]] = position
         if thread == self._thread:  # each thread numbers its own graph nodes
             self._ages.begin_line(sequence_nr(), line)
 
@@ -161,8 +178,6 @@ class Tracer:
                 before, probe.value = probe.value, probe.read(probe.target)
                 if probe.value != before:
                     self._changed(probe, before, position, self._is_certain(since))
-        if self._registrations is not None:
-            self._registrations.poll(position or NOWHERE)
 
     def _is_certain(self, switches: int) -> bool:
         if self._events.every_thread:

@@ -135,7 +135,19 @@ class GraphMeter:
     @staticmethod
     def carries_chain(place: PathNode) -> bool:
         """Whether the node that was here last time lives on: later steps were built upon it."""
-        return place.chain is not None and place.chain.top() is not None
+        return place.tip is not None and place.tip() is not None
+
+    def mark_tips(self, singles: dict[Tally, Entries]) -> None:
+        """Several places may lead to one chain, and only time tells which of them carries it."""
+        chained = any(tally.place.chain is not None for tally in singles)
+        for tally, entries in singles.items():
+            top = grad_fn(entries[-1][0]) if chained and not self.resting else None
+            if top is not None and top is not UNREAD:
+                tally.place.tip = _mark(top)
+
+    def newest(self, entries: Entries) -> int:
+        top = None if self.resting else grad_fn(entries[-1][0])
+        return 0 if top is None or top is UNREAD else int(top._sequence_nr())
 
     def measure(self, walker: NodeWalker, tally: Tally, entries: Entries) -> None:
         place = tally.place
@@ -234,8 +246,8 @@ class GraphMeter:
         top_step = max(linked.layers) if linked.dated else self._step
         origin = origin if linked.dated else chain.origin if chain else max(0, self._step - 1)
         graph = replace(graph, chained=True, opaque=graph.opaque or starved)
-        marks = _mark(linked.top), _mark(linked.link or linked.last)
-        place.chain = Chain(*marks, origin, self._step, graph, top_step, starved)
+        link = _mark(linked.link or linked.last)
+        place.chain = Chain(link, origin, self._step, graph, top_step, starved)
         return graph
 
     def _graph(

@@ -14,6 +14,7 @@ from leakscope._capture.walk.path_tree import Tally
 Stretch = tuple[slice, float]  # some items, and how many each stands for
 _STEADY_OBJECTS, _GROWING_OBJECTS = 2000, 5000  # to spend on one container
 _LEAD_IN, _LENGTH = 2, 48  # a run's length divides by most periods at which entries repeat
+_STAYS_WHOLE = 3  # times the usual cost, for a container that was walked whole last time
 _ALWAYS_WHOLE, _ALWAYS_WHOLE_IF_GROWING = 64, 8
 
 
@@ -23,6 +24,9 @@ def sample(tally: Tally, count: int, weight: float, growing: bool, scale: int) -
     affordable = int(objects / place.cost) if weight == 1 else _LENGTH
     whole = max(affordable, _ALWAYS_WHOLE_IF_GROWING if growing else _ALWAYS_WHOLE)
     if weight == 1:
+        # Growth in the items that a sample leaves out would show only every other time.
+        place.whole = count <= whole * (_STAYS_WHOLE if place.whole and not growing else 1)
+        whole = max(whole, count * place.whole)
         place.first_length = min(count, count if place.first_length is None else place.first_length)
     old = min(count, place.first_length or 0) if weight == 1 else 0
     old = old if old > whole else 0

@@ -46,12 +46,18 @@ def charge(walker: Walker, meter: GraphMeter, recording: Recording) -> None:
     pay(entries)
     meter.begin(recording.step)
     nodes = NodeWalker(meter.ages, ledger, walker.seen)
-    lasting = [t for t in graphs if t.under_growth or meter.carries_chain(t.place)]
-    for tally in sorted(lasting, key=_precedence):
+    containers = sorted((tally for tally in graphs if tally.under_growth), key=_precedence)
+    for tally in containers:
         meter.measure(nodes, tally, graphs.pop(tally))
-    pay(variables)
-    for tally in sorted(graphs, key=_precedence):
+    # Of the places that later steps build upon, the newest has the others behind it.
+    carriers = sorted((t for t in graphs if meter.carries_chain(t.place)), key=_precedence)
+    carriers.sort(key=lambda tally: (-meter.newest(graphs[tally]), not tally.place.feeds_itself))
+    for tally in carriers:
         meter.measure(nodes, tally, graphs[tally])
+    pay(variables)
+    for tally in sorted(graphs.keys() - carriers, key=_precedence):
+        meter.measure(nodes, tally, graphs[tally])
+    meter.mark_tips(graphs)
     if meter.resting:
         recording.notice(
             "graphs-estimated",
@@ -73,8 +79,8 @@ def _is_variable(tally: Tally) -> bool:
     return tally.place.parent is None
 
 
-def _precedence(tally: Tally) -> tuple[bool, bool, bool, int]:
+def _precedence(tally: Tally) -> tuple[bool, bool, int]:
     """An attribute outlasts the variables and lists that a step points at the same graph."""
     place = tally.place
     many = any(above.label == ANY for above in place.lineage())
-    return not tally.under_growth, not place.label.startswith("."), not many, place.id
+    return not place.label.startswith("."), not many, place.id

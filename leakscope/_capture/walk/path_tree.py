@@ -19,7 +19,6 @@ _GROWING_FOR = 4  # snapshots
 class Chain:
     """What is remembered of a graph that runs through several steps."""
 
-    top: weakref.ref[Any]  # dies with the node that the holder had
     link: weakref.ref[Any]  # dies with the node through which the graph left that step
     origin: int  # the step at which it began
     step: int  # when it was last walked
@@ -51,7 +50,10 @@ class PathNode:
     first_length: int | None = None  # or the shortest since
     grew_at: int = -_GROWING_FOR  # the number of a snapshot
     cost: float = 4.0  # objects met for each item looked at
+    whole: bool = False  # no item was left out last time
     chain: Chain | None = None
+    tip: weakref.ref[Any] | None = None  # dies with the node that was here while some graph chained
+    feeds_itself: bool = False  # the source makes its next value from its last
     read_in_full: Graph | None = None  # the last time that no other thread was at work
     per_entry: Graph | None = None
     entries: float = 1.0  # how many `per_entry` stands for

@@ -13,8 +13,10 @@ from typing import Any
 
 from leakscope._capture.base.frames import is_function, read_locals
 from leakscope._capture.base.usercode import UserCode, is_ours, notebook_shell
+from leakscope._capture.walk.callbacks import Callbacks
+from leakscope._capture.walk.crowds import Crowds
 from leakscope._capture.walk.references import class_name, class_variables
-from leakscope._model.records import LOOP_ITERATOR
+from leakscope._model.records import LOOP_ITERATOR, THREADS
 
 namespace_of = vars(ModuleType)["__dict__"].__get__
 # What the import system and torch.compile put among a module's globals.
@@ -65,6 +67,8 @@ def _public(namespace: Any) -> list[tuple[str, object]]:
 class Roots:
     def __init__(self, user_code: UserCode) -> None:
         self._user_code = user_code
+        self._crowds = Crowds(user_code)
+        self._callbacks = Callbacks()
         self._modules_known = 0
         self._user_modules: list[str] = []
         self._home: str | None = None
@@ -93,10 +97,17 @@ class Roots:
             space = Space("what the loop iterates over")
             groups.append(Variables(space, [(LOOP_ITERATOR, current.iterator)]))
         watched = set(map(id, frames))
-        for name, innermost in _stacks():
-            for frame in self._user_code.frames(innermost):
+        stacks = _stacks()
+        crowds = self._crowds.among([frame for _, frame in stacks[:-1]])  # the last is this one
+        crowded = {id(frame) for members in crowds.values() for frame in members}
+        for name, innermost in stacks:
+            for frame in self._user_code.frames(innermost) if id(innermost) not in crowded else ():
                 if id(frame) not in watched:
                     groups += self._of_frame(frame, False, f" in thread {name}")
+        for code, members in crowds.items():
+            space = Space(f"the threads that run {code.co_name}()")
+            groups.append(Variables(space, [(THREADS, list(map(self._crowds.entry, members)))]))
+        groups.append(Variables(Space("kept by Python"), list(self._callbacks.piling_up())))
         return groups + list(self._anchored())
 
     def user_files(self) -> list[str]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from dataclasses import dataclass
 from types import FrameType
-from typing import Any
+from typing import Any, cast
 
 from msgspec.structs import replace
 
@@ -20,8 +20,10 @@ from leakscope._capture.walk.references import Layouts
 from leakscope._capture.walk.roots import Roots
 from leakscope._capture.walk.storages import summarise
 from leakscope._capture.walk.walker import MOST_OBJECTS, Sighting, Walker
-from leakscope._model.records import UNCOUNTED, Holding, Snapshot
+from leakscope._model.records import EXIT_HANDLERS, THREADS, UNCOUNTED, Holding, Snapshot
 from leakscope._options import Options
+
+_MOST_REPEATS = 2
 
 
 @dataclass
@@ -139,6 +141,14 @@ def _bound_optimizer_states(walker: Walker) -> None:
             state.bound = count if (state.items or 0) <= count else None
 
 
+def _hides_bytes(tally: Tally) -> bool:
+    """A thread has a stack. A function that is registered many times has arguments, unseen."""
+    if tally.place.label == EXIT_HANDLERS and tally.place.parent is None:
+        handlers = cast("list[object]", tally.objects[0])
+        return len(handlers) - len(set(map(id, handlers))) > _MOST_REPEATS
+    return tally.place.label == THREADS
+
+
 def _holding(tally: Tally) -> Holding:
     place = tally.place
     items = tally.count if place.linked else tally.items
@@ -153,6 +163,6 @@ def _holding(tally: Tally) -> Holding:
         sampled=tally.sampled,
         cut=tally.cut,
         linked=place.linked,
-        opaque=tally.opaque,
+        opaque=tally.opaque or _hides_bytes(tally),
         shares_with=tally.shares_with,
     )

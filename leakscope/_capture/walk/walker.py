@@ -10,9 +10,10 @@ from __future__ import annotations
 
 import gc
 import queue
+import re
 import sys
 import types
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -40,7 +41,7 @@ from leakscope._capture.walk.references import (
     read_slots,
 )
 from leakscope._capture.walk.roots import Space, Variables
-from leakscope._model.records import ANY
+from leakscope._model.records import ANY, MODEL
 
 MOST_OBJECTS = 120_000
 _KEPT_FOR_PROBES = 64
@@ -50,7 +51,10 @@ _FRAMES = (types.FrameType, types.GeneratorType, types.CoroutineType, types.Asyn
 _ONLY_ITEMS = queue.SimpleQueue if sys.version_info >= (3, 13) else None  # it had a list before
 _LIBRARY_DEPTH = 4
 _TENSOR_OBJECT_BYTES = 400  # the Python object, its TensorImpl and its StorageImpl
+# From Python 3.11 an instance keeps only its values, until someone asks for its `__dict__`.
+_LAZY_DICT_BYTES = sys.getsizeof({}) if sys.version_info >= (3, 11) else 0
 _HOOK_TABLES = ("_backward_hooks", "_post_accumulate_grad_hooks")
+_NODE = re.compile(r"(Backward\d*|AccumulateGrad)$")
 _CLASSES = Space("a class")
 
 _read_hooks = [(name, getter(name)) for name in _HOOK_TABLES]
@@ -178,8 +182,9 @@ class Walker:
         place = above.children.get(label)
         if place is None:
             hooks = form is Form.MAPPING and "_hooks" in label and label.startswith("._")
+            hooks |= type(obj) is OrderedDict and not label and bool(_NODE.search(above.type))
             foldable = not buffer and form is not Form.MODULE and label != ANY
-            role = "hooks" if hooks else layout.role
+            role = "hooks" if hooks else MODEL if form is Form.MODULE else layout.role
             place = self._tree.child(above, label, layout.name, role, foldable)
         tally = self.tallies.get(place)
         if tally is None:
@@ -249,9 +254,10 @@ class Walker:
         namespace = layout.namespace(obj) if layout.namespace else None
         if namespace is not None and issubclass(type(namespace), dict) and dict.__len__(namespace):
             self.seen.add(id(namespace))
-            tally.object_bytes += weight * (dict.__sizeof__(namespace) + 16)
             if not layout.on_device and dict.__contains__(namespace, INTERFACE):
                 self.buffers.append((obj, tally, weight))
+            made_by_us = _LAZY_DICT_BYTES if layout.form is Form.INSTANCE else 0
+            tally.object_bytes += weight * (dict.__sizeof__(namespace) + 16 - made_by_us)
             if layout.form is Form.MODULE:
                 self._module(namespace, tally, weight, hops)
             elif layout.form is Form.INSTANCE or layout.form is Form.NATIVE:
@@ -261,6 +267,8 @@ class Walker:
         if layout.form is Form.NATIVE:
             tally.opaque |= layout.opaque or layout.on_device
             known = {id(value) for _, value in named} | {id(type(obj)), id(namespace)}
+            if type(obj) is types.FrameType:  # a paused generator keeps our trace function
+                known.add(id(obj.f_trace))
             if issubclass(type(namespace), dict):
                 known.update(map(id, dict.values(namespace)))  # type: ignore[arg-type]
             parts = [part for part in gc.get_referents(obj) if id(part) not in known]

@@ -1,0 +1,53 @@
+"""What traced steps showed of growth that no path holds."""
+
+from __future__ import annotations
+
+from leakscope._analysis.growth import gain as sources
+from leakscope._analysis.growth.gain import Gain
+from leakscope._model.records import DRIVER, HEAP, MAPPED, Allocation
+
+_COUNTERS = {
+    sources.UNATTRIBUTED: HEAP,
+    sources.MAPPED: MAPPED,
+    sources.UNTOUCHED: MAPPED,
+    sources.OUTSIDE: DRIVER,
+}
+# Of the gain. A backward pass makes twice as many plans again, and shows in no call of its own.
+_CACHE_SHARE = 1 / 6
+_HOOK_SHARE = 1 / 10  # a graph does not show all that it saves
+
+
+def allocations(gain: Gain) -> list[Allocation]:
+    """In the gain's own counter, and while it grew."""
+    counter = _COUNTERS.get(gain.source)
+    alike = [
+        each
+        for each in gain.history.run.all(Allocation)
+        if (each.device, each.counter) == (gain.device, counter)
+    ]
+    return [each for each in alike if each.step >= gain.first_step - 1]
+
+
+def lasting_hooks(gain: Gain) -> Allocation | None:
+    hooks = [each for each in allocations(gain) if each.hooks]
+    newest = [each for each in hooks if each.step == hooks[-1].step]
+    if sum(each.bytes for each in newest) < _HOOK_SHARE * gain.rate:
+        return None
+    return max(newest, key=lambda e: (bool(e.hooks and e.hooks.cycle), e.bytes), default=None)
+
+
+def shape_cache(gain: Gain) -> Allocation | None:
+    """The cache that explains a gain. One that would long have been full explains nothing."""
+    newest = {each.cache.library: each for each in allocations(gain) if each.cache}
+    best = max(newest.values(), key=lambda each: each.bytes, default=None)
+    if best is None or best.bytes < _CACHE_SHARE * gain.rate:
+        return None
+    return None if gain.bytes > 2 * (size_when_full(gain, best) or gain.bytes) else best
+
+
+def size_when_full(gain: Gain, found: Allocation) -> int | None:
+    """At most: calls that were not seen add plans too, and fill it sooner."""
+    cache = found.cache
+    if cache is None or cache.capacity is None or cache.plans_per_step <= 0:
+        return None
+    return round(gain.rate * max(1, cache.capacity) / cache.plans_per_step)
