@@ -62,7 +62,13 @@ def verdict_block(run: Run, diagnosis: Diagnosis) -> Block:
     else:
         headline = f"no leak in {steps}"
         if diagnosis.failure:
-            headline, tone = f"no leak in the {steps} before it died", "unsure"
+            # A leak of descriptors, or one too brief to confirm, may still have killed it.
+            what = (
+                "no leak of memory was confirmed"
+                if diagnosis.failure.reason == "leak"
+                else "no leak"
+            )
+            headline, tone = f"{what} in the {steps} before it died", "unsure"
         elif diagnosis.unit == "call":
             headline += f": {wording.subject(run)} leaves nothing behind that piles up"
         reach = field("Range", wording.sensitivity(diagnosis))

@@ -15,7 +15,7 @@ else:
     import tomli as tomllib
 
 PACKAGE = Path(leakscope.__file__).parent
-SOURCES = ("_analysis", "_capture", "_attach")
+SOURCES = ("_analysis", "_capture")
 
 
 def strings(path):

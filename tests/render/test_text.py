@@ -133,6 +133,10 @@ def test_a_run_that_ran_out_gets_a_post_mortem_and_no_forecast(sample):
 def test_a_run_that_died_without_a_leak_opens_with_its_death(sample):
     assert re.findall(r"(?m)^[A-Z]{4,}", str(sample("spike"))) == ["DIED", "CLEAN"]
     assert "no leak in the 500 steps before it died" in str(sample("spike"))
+    report = sample("spike")
+    failure = replace(report._diagnosis.failure, kind="open-files", reason="leak")
+    report._diagnosis = replace(report._diagnosis, failure=failure)
+    assert "CLEAN  no leak of memory was confirmed in the 500 steps" in str(report)
 
 
 def test_ranks_are_named(sample):
