@@ -1,7 +1,9 @@
-"""Real run files, one for each released format version. Every later release must open them whole.
+"""Real run files, from each release. Every later release must open them whole.
 
-`v1.leaks` is from the simulated GPU: a kept graph, a leak in C, a per-line table and an OOM. Only
-the folder of its Python environment was edited out.
+`v1.leaks` is from the simulated GPU: a kept graph, a leak in C, a per-line table and an OOM. It
+is the first release's. `v1-server.leaks` and `v1-attached.leaks` are the second's, from
+`examples/server.py` and `examples/long_job.py` on the CPU. Only the machine's name and the folder
+of its Python environment were edited out.
 """
 
 import json
@@ -18,9 +20,12 @@ from leakscope._runfile import read_run
 FIXTURES = Path(__file__).parent / "fixtures"
 
 
-@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
-def test_every_record_and_field_is_read(version):
-    path = FIXTURES / f"v{version}.leaks"
+def test_each_format_has_a_file():
+    assert all((FIXTURES / f"v{n}.leaks").exists() for n in range(1, FORMAT_VERSION + 1))
+
+
+@pytest.mark.parametrize("path", sorted(FIXTURES.glob("*.leaks")), ids=lambda path: path.stem)
+def test_every_record_and_field_is_read(path):
     header, *written = map(json.loads, path.read_bytes().splitlines())
     run = read_run(path)
     read = [json.loads(msgspec.json.encode(r)) for kind in run._records.values() for r in kind]
@@ -28,7 +33,7 @@ def test_every_record_and_field_is_read(version):
     def canonical(records):
         return Counter(json.dumps(record, sort_keys=True) for record in records)
 
-    assert header["leakscope_run"] == version
+    assert path.stem.partition("-")[0] == f"v{header['leakscope_run']}"
     assert canonical(read) == canonical(written)
 
 
@@ -47,3 +52,19 @@ def test_version_1_gives_its_report(tmp_path):
     assert (failure["kind"], failure["reason"], failure["step"]) == ("cuda-oom", "leak", 96)
     for suffix in ("html", "png", "csv", "md"):
         assert report.save(tmp_path / f"report.{suffix}").stat().st_size > 1000
+
+
+@pytest.mark.parametrize(
+    ("name", "unit", "holder", "rate"),
+    [
+        ("server", "request", "examples.server.recent_scores[*]", 32 * (64 + 1024) * 4),
+        ("attached", "forward pass", "outputs[*]", 64 * 256 * 4),
+    ],
+)
+def test_the_second_releases_files_give_their_reports(name, unit, holder, rate, tmp_path):
+    report = leakscope.load(FIXTURES / f"v1-{name}.leaks")
+    [finding] = report.findings
+    assert (report.step_unit, finding.holder) == (unit, holder)
+    assert finding.bytes_per_step == pytest.approx(rate, rel=0.05)
+    assert (finding.bytes_in_all is not None) == (name == "attached")
+    assert holder in report.save(tmp_path / "report.html").read_text(encoding="utf-8")
