@@ -289,6 +289,8 @@ def _passes_piled(history: History, growth: Growth, entries: int) -> float:
     if any(size[n] <= size[n - 1] and newest[n] != newest[n - 1] for n in range(1, len(size))):
         return 0  # a window that moves on
     passes = (nodes[-1] - nodes[0]) / history.nodes_per_step if history.nodes_per_step else entries
+    if " in thread " in history.run.lineage(growth.path)[0].where:
+        passes = entries  # that thread's passes have a size of their own, which is not known
     if growth.shape == UNKNOWN and growth.rises > 1:  # it is not over, and may yet be emptied
         return 0
     return max(passes, 1) if growth.rises >= trend.FEWEST_RISES or passes >= _PILE else 0
