@@ -8,6 +8,7 @@ import dataclasses
 import fcntl
 import os
 import shutil
+import signal
 import threading
 import time
 from collections.abc import Callable
@@ -30,7 +31,7 @@ InMainThread = Callable[[Callable[[], object]], None]
 def begin(name: str, in_main_thread: InMainThread) -> None:
     if open_scopes:
         raise LeakscopeError(
-            "it is watched already. `leakscope report` on its run file shows the verdict so far"
+            "it is watched already. Give its run file to leakscope report, for the verdict so far"
         )
     if _settings.disabled():
         raise LeakscopeError(f"{_settings.DISABLE_VARIABLE} is set there. Start it without that")
@@ -49,6 +50,8 @@ def begin(name: str, in_main_thread: InMainThread) -> None:
 
 
 def _leave_with_caller(scope: Scope, folder: Path, in_main_thread: InMainThread) -> None:
+    # A signal that the program blocks must stay pending.
+    signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
     with contextlib.suppress(OSError), open(folder / TAKEN, "rb") as lifeline:
         fcntl.flock(lifeline, fcntl.LOCK_SH)
     if (recorder := scope._recorder) is not None:

@@ -101,7 +101,7 @@ def state():
         ],
         "loader": id(dataloader._BaseDataLoaderIter.__next__),
         "tracing": repr([sys.gettrace(), sys.getprofile(), threading.gettrace()]),
-        "threads": len(sys._current_frames()),
+        "threads": [len(sys._current_frames()), threading.active_count()],
         "files": sorted(files),
         # The first 32 only: glibc takes one of its own with the first thread.
         "signals": [line[-8:] for line in status if line.startswith(("SigCgt", "SigIgn"))],

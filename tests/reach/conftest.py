@@ -31,12 +31,20 @@ def _python_on_path(monkeypatch):
 
 
 @pytest.fixture
-def watch(shell):
-    """`leakscope run` beside `train.py`, which keeps 256 KiB a step if told `leaky`."""
+def watch(shell, request):
+    """`leakscope run` beside `train.py`, which keeps 256 KiB a step if told `leaky`.
+
+    A script that is `forked` starts with torch imported.
+    """
     shell.write("train.py", TRAIN)
 
-    def run(*words, **options):
-        done = shell.leakscope("run", "-o", "report.json", "-o", "run.leaks", *words, **options)
+    def run(*words, forked=False, **options):
+        words = ["run", "-o", "report.json", "-o", "run.leaks", *map(str, words)]
+        if forked:
+            forker = request.getfixturevalue("forker")
+            done = forker.run(shell.folder, argv=["-m", "leakscope", *words])
+        else:
+            done = shell.leakscope(*words, **options)
         assert "leakscope: warning" not in done.stderr
         done.report = json.loads((shell.folder / "report.json").read_text())
         return done

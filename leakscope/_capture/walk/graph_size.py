@@ -65,7 +65,7 @@ def _stack_bytes() -> int:
 
         soft = resource.getrlimit(resource.RLIMIT_STACK)[0]
         usual = min(usual, soft if soft > 0 else 2 * MIB)
-    if threading.current_thread() is threading.main_thread():
+    if threading.get_ident() == threading.main_thread().ident:  # `current_thread` would list ours
         return usual
     chosen = threading.stack_size()  # which also resets it
     threading.stack_size(chosen)
