@@ -283,13 +283,16 @@ class Scope:
         with self._barrier("finish the report"):
             journal = self._open_journal()
             recorder, self._recorder = self._recorder, None
+            end = None
+            if recorder is not None:  # first, as it frees descriptors, of which none may be left
+                with self._barrier("stop watching", recorder):
+                    end = recorder.close(error, unfinished=self._in_step)
             if self._children is not None:
                 with self._barrier("gather the other processes"):
                     for notice in self._children.settle(wait=error is None):
                         journal.append(notice)
-            if recorder is not None:
-                with self._barrier("stop watching", recorder):
-                    recorder.close(error, unfinished=self._in_step)
+            if end is not None:
+                journal.append(end)
             self._paths = journal.close()
             out = self._options.out
             if (children := self._children) is not None:

@@ -29,7 +29,8 @@ class _Member:
         steps = found.steps >= FEWEST_STEPS and found.unit != SECOND
         named = any(note.kind == "undecided" and note.holder for note in found.notes)
         unexplained = sum(account.open for account in found.accounts.values())
-        return steps or bool(found.findings) or named or unexplained > _START_UP_BYTES
+        blind = any(note.kind == "internal-error" for note in found.notes)
+        return steps or bool(found.findings) or named or blind or unexplained > _START_UP_BYTES
 
 
 class JobMerger:
@@ -76,6 +77,11 @@ class JobMerger:
             if note.kind != "unwatched"
         ]
         notes += [Note(notice.kind, notice.text) for notice in unwatched]
+        notes += [
+            Note("processes", f"The report ends before {_name(each)}, which was still running.")
+            for each in working
+            if each.diagnosis.running and not members[0].diagnosis.running
+        ]
         if len(parts) > 1:
             notes.append(Note("processes", f"Charts and totals are those of {_name(shown)}."))
         failed = max((shown, *members), key=lambda each: badness(each.diagnosis)[0])

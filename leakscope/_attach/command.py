@@ -19,22 +19,21 @@ from leakscope._analysis.alerts import worth_announcing
 from leakscope._analysis.diagnose import diagnose
 from leakscope._analysis.series.units import SECOND
 from leakscope._attach.targets import find_targets, refusal
-from leakscope._attach.visit import BLOCKED, Visit
-from leakscope._launch.children import Children
+from leakscope._attach.visit import Visit
+from leakscope._launch.children import Children, unwatched
 from leakscope._launch.supervisor import Supervisor
 from leakscope._model.records import Notice
 from leakscope._model.results import Diagnosis
 from leakscope._model.run import Run
 from leakscope._render.escapes import printable
 from leakscope._report import Report
-from leakscope._units import MIB, duration, plural
+from leakscope._units import duration, plural
 
 DEFAULT_SECONDS = 120
 _ENOUGH_STEPS = 60
 _CLEAN_SECONDS = 20  # a shorter look would say little of a job that runs for hours
 _LEAVING_SECONDS = 30
 _POLL_SECONDS, _IDLE_SHARE = 0.25, 9  # wait this many times as long as a reading took
-_LAUNCHER_GAIN = 4 * MIB
 
 
 def attach(
@@ -49,7 +48,7 @@ def attach(
         raise refusal(pid, "it has ended")
     options = _settings.resolve(visits[0].name, **settings)
     _settings.check_outputs(options)
-    children = Children(options, steps)
+    children = Children.of_new_job(options, steps)
     theirs = dataclasses.replace(
         children.options, quiet=True, clock=True, followed=True, attached=True
     )
@@ -128,9 +127,7 @@ def _wait(visits: list[Visit], done: Callable[[Visit], bool], seconds: float = m
 
 
 def _unwatched(visits: list[Visit]) -> Iterable[Notice]:
-    """A launcher sleeps while its children work. It needs no watching if it does not grow."""
+    """One that sleeps needs no watching: a launcher, or the idle workers of a pool or compiler."""
     for visit in visits:
-        launcher = visit is visits[0] and visit.refused == BLOCKED and visit.gained < _LAUNCHER_GAIN
-        if visit.refused and not launcher:
-            text = f"Process {visit.pid} ({visit.name}) was not watched: {visit.refused}."
-            yield Notice("unwatched", text, visit.pid, visit.name)
+        if visit.refused and not visit.sleeps:
+            yield unwatched(visit.pid, visit.name, visit.refused)

@@ -50,7 +50,7 @@ def by_remote_exec(pid: int, script: str) -> bool:
 
 def by_gdb(pid: int, source: str) -> None:
     if (gdb := shutil.which("gdb")) is None:
-        raise LeakscopeError("that needs gdb before Python 3.14. Try `apt install gdb`")
+        raise LeakscopeError("that needs gdb before Python 3.14. Try apt install gdb")
     # It runs in `__main__`, whose names it must neither trust nor change.
     text = f"__import__('builtins').exec({source!a}, {{'__name__': 'leakscope.attach'}})\0".encode()
     with tempfile.TemporaryDirectory(prefix="leakscope-") as folder:
@@ -62,7 +62,7 @@ def by_gdb(pid: int, source: str) -> None:
     if "Operation not permitted" in output:
         raise LeakscopeError(why_refused(pid))
     last = output.strip().rpartition("\n")[2].rstrip(".")
-    raise LeakscopeError(f"gdb failed ({last}). Try again, or start the job with `leakscope run`")
+    raise LeakscopeError(f"gdb failed ({last}). Try again, or start the job with leakscope run")
 
 
 def _run(words: list[str], folder: Path) -> str:

@@ -29,7 +29,7 @@ def find_targets(pid: int) -> list[psutil.Process]:
         targets = [process] * _has_torch(maps)
         children = process.children(recursive=True)
     except (psutil.NoSuchProcess, FileNotFoundError, ProcessLookupError, OverflowError):
-        raise refusal(pid, "there is no such process. `pgrep -af python` lists Pythons") from None
+        raise refusal(pid, "there is no such process. Try pgrep -af python") from None
     except (psutil.AccessDenied, PermissionError):
         raise refusal(pid, why_refused(pid)) from None
     for child in children:
@@ -40,14 +40,14 @@ def find_targets(pid: int) -> list[psutil.Process]:
         return targets
     if _PYTHON.search(maps):
         raise refusal(pid, "neither it nor a child has imported torch. Try again once one has")
-    raise refusal(pid, "it is not Python, and no child of it uses torch. Try `pgrep -af python`")
+    raise refusal(pid, "it is not Python, and no child of it uses torch. Try pgrep -af python")
 
 
 def obstacle(process: psutil.Process) -> str:
     if tracer := int(_status(process.pid).get("TracerPid", 0)):
         return f"process {tracer} is debugging it. Detach that first"
     if process.status() == psutil.STATUS_STOPPED:
-        return f"it is stopped. Let it go on with `kill -CONT {process.pid}`"
+        return f"it is stopped. Let it go on with kill -CONT {process.pid}"
     return ""
 
 
@@ -57,13 +57,13 @@ def why_refused(pid: int, yama: Path = Path("/proc/sys/kernel/yama/ptrace_scope"
         return "it belongs to another user. Run this as that user, or with sudo"
     scope = yama.read_text().strip() if yama.exists() else "0"
     if scope == "3":
-        return "Yama has turned ptrace off until a reboot. Start the job with `leakscope run`"
+        return "Yama has turned ptrace off until a reboot. Start the job with leakscope run"
     if scope != "0" and os.geteuid():
         return (
             f"Yama refuses ptrace (kernel.yama.ptrace_scope is {scope}). "
             "Run this with sudo, or set that to 0"
         )
-    return "ptrace was refused. A container needs `--cap-add SYS_PTRACE`"
+    return "ptrace was refused. A container needs --cap-add SYS_PTRACE"
 
 
 def _maps(process: psutil.Process) -> bytes:

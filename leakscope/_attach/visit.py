@@ -20,16 +20,17 @@ from leakscope._attach.bootstrap import ANSWER, NOT_INSTALLED, ORDERS, SCRIPT
 from leakscope._attach.inside import RUN_FILE
 from leakscope._attach.targets import obstacle, why_refused
 from leakscope._errors import LeakscopeError
-from leakscope._launch.children import script_of
-from leakscope._launch.orders import Orders
+from leakscope._launch.orders import Orders, script_of
 from leakscope._model.records import End
 from leakscope._model.run import Run
 from leakscope._runfile import parse_run
+from leakscope._units import MIB
 
 ANSWER_SECONDS = 10
-BLOCKED = (
+_IDLE_GAIN, _IDLE_CPU_SECONDS, _IDLE_CPU_SHARE = 4 * MIB, 0.05, 0.005
+_BLOCKED = (
     f"its main thread ran no Python for {ANSWER_SECONDS} seconds, as in a long sleep, join or "
-    "call to C. Try again while it works, or start it with `leakscope run`"
+    "call to C. Try again while it works, or start it with leakscope run"
 )
 _NOT_INSTALLED = (
     "this release of leakscope is not installed for its Python. "
@@ -43,7 +44,7 @@ class Visit:
         self.process, self.pid = process, process.pid
         self.name = script_of(process.cmdline())
         self.refused = ""  # why it is not watched
-        self._first_rss = process.memory_info().rss
+        self._found = (time.monotonic(), process.memory_info().rss, sum(process.cpu_times()[:2]))
         self._folder: Path | None = None
         self._lifeline: BinaryIO | None = None
         self._run_file: BinaryIO | None = None
@@ -90,11 +91,15 @@ class Visit:
         return False
 
     @property
-    def gained(self) -> int:
-        """Resident bytes, since it was found."""
+    def sleeps(self) -> bool:
+        """Since it was found, it has not answered, worked in another thread or grown."""
+        since, rss, cpu = self._found
         with contextlib.suppress(psutil.Error):
-            return int(self.process.memory_info().rss - self._first_rss)
-        return 0
+            worked = sum(self.process.cpu_times()[:2]) - cpu
+            idle = worked < _IDLE_CPU_SECONDS + _IDLE_CPU_SHARE * (time.monotonic() - since)
+            if not idle or self.process.memory_info().rss - rss >= _IDLE_GAIN:
+                return False
+        return self.refused == _BLOCKED
 
     def has_answered(self) -> bool:
         if self.refused or self._run_file or self._folder is None:
@@ -109,7 +114,7 @@ class Visit:
         elif not self.alive:
             self.refused = _ENDED
         elif time.monotonic() > self._called + ANSWER_SECONDS and self._take_back_orders():
-            self.refused = BLOCKED
+            self.refused = _BLOCKED
         return bool(self.refused or self._run_file)
 
     def _take_back_orders(self) -> bool:

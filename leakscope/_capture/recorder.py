@@ -105,10 +105,10 @@ class Recorder:
             )
             if self._named.start():
                 detector.promote(steps.NAMED)
-                return
-            self._named = None
-            self.notice("not-traced", "A debugger or coverage is running, so --step-at is off.")
-        if self.options.clock:
+            else:
+                self._named = None
+                self.notice("not-traced", "A debugger or coverage is running, so --step-at is off.")
+        if self.options.clock:  # also for a process of the job that never comes to the named step
             self._clock = Clock(self._end_second, self._end_trace)
 
     def _end_second(self) -> None:
@@ -386,8 +386,8 @@ class Recorder:
             if not self._stopped:
                 self._journal.flush(*self.rows.write())
 
-    def close(self, error: BaseException | None, unfinished: bool) -> None:
-        """Remove every hook and write the last records. `unfinished` says that a step is open."""
+    def close(self, error: BaseException | None, unfinished: bool) -> End:
+        """Remove every hook and write all records but the last. `unfinished`: a step is open."""
         if error is None or isinstance(error, SystemExit):
             self.last_look(error)
         elif self._source == steps.REQUEST and not request_patch.in_flight:  # else it cuts a step
@@ -402,8 +402,8 @@ class Recorder:
             if self.detector is not None:
                 attempt("removing hooks", self.detector.close)
             attempt("removing hooks", self._stop_other_signs)
-            if self._named is not None and not self.step:
-                text = f"--step-at {self.options.step_at} never ran, so no step was seen. Check it."
+            if self._named is not None and self._source != steps.NAMED:
+                text = f"--step-at {self.options.step_at} never ran, so it ended no step. Check it."
                 self.notice("step-at", text)
             attempt("removing marks", self._calls.close)
             self._sensors.close(error)
@@ -415,8 +415,8 @@ class Recorder:
             self.rows.host.close()
             self._record_cost(began)
             cut_short = self._cut_short or not isinstance(error, SystemExit | None)
-            self.append(End(self.step, round(began - self._began, 4), cut_short))
             self._barrier.closed = True
+            return End(self.step, round(began - self._began, 4), cut_short)
 
     def abandon(self) -> None:
         """In a forked child, which inherits our hooks but is not the process being watched."""

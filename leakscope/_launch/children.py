@@ -8,13 +8,14 @@ import os
 import shutil
 import tempfile
 import time
+from collections.abc import MutableMapping
 from pathlib import Path
 
 import psutil
 
-from leakscope import _boot, _settings
+from leakscope import _boot
 from leakscope._errors import LeakscopeError
-from leakscope._launch.orders import Orders
+from leakscope._launch.orders import Orders, script_of
 from leakscope._model.failures import Raised
 from leakscope._model.records import Notice
 from leakscope._options import RUN_SUFFIX, Options
@@ -23,44 +24,62 @@ from leakscope._report.job import files_of_job, job_report
 from leakscope._runfile import read_run
 
 _RANKS_WAIT_SECONDS = 60  # they end together, but one may be saving a checkpoint
+_NESTED = "another leakscope run watches it, and has a report of its own"
 
 
 class Children:
-    def __init__(self, options: Options, steps: int | None, only_first: bool = False) -> None:
-        """`self.options` are then the first process's own."""
+    def __init__(self, orders: Orders) -> None:
+        self.orders, self.options = orders, orders.options  # the first process's own
+        self.files: list[Path] = []  # of those that are part of the report
+        self._with_torch: dict[int, Notice] = {}
+
+    @classmethod
+    def of_new_job(cls, options: Options, steps: int | None, only_first: bool = False) -> Children:
         job = os.urandom(8).hex()
-        self.options = dataclasses.replace(options, job=job)
+        options = dataclasses.replace(options, job=job)
         scratch = Path(tempfile.gettempdir(), f"leakscope-{job}")
         named = (path for path in options.out if path.suffix == RUN_SUFFIX)
         run_file = next(named, scratch / f"run{RUN_SUFFIX}")
-        self.orders = Orders(self.options, run_file, scratch, steps, only_first)
-        self.files: list[Path] = []  # of those that are part of the report
-        self._with_torch: dict[int, Notice] = {}
+        return cls(Orders(options, run_file, scratch, steps, only_first, first_pid=os.getpid()))
+
+    def take_over(self, environment: MutableMapping[str, str]) -> None:
+        """A process follows one job's orders, so this one leaves any job that it was part of."""
+        if outer := environment.get(_boot.VARIABLE):
+            _boot.watcher.remove()
+            with contextlib.suppress(ValueError):
+                Orders.parse(outer).excuse(_NESTED)
+        self.orders.put_in(environment)
 
     def look(self) -> None:
         """Note each Python that has loaded torch, to learn later whether it was watched."""
         if self.orders.only_first or not _has_children():
             return
-        for process in psutil.Process().children(recursive=True):
+        try:
+            family = psutil.Process().children(recursive=True)
+        except OSError:  # no descriptor is free
+            return
+        for process in family:
             with contextlib.suppress(psutil.Error, OSError, AttributeError):
                 if process.pid not in self._with_torch and _is_own_program_with_torch(process):
-                    name = script_of(process.cmdline())
-                    text = f"Process {process.pid} ({name}) was not watched: {_reason(process)}."
-                    self._with_torch[process.pid] = Notice("unwatched", text, process.pid, name)
+                    name, reason = script_of(process.cmdline()), _reason(process, self.options.job)
+                    self._with_torch[process.pid] = unwatched(process.pid, name, reason)
 
     def settle(self, wait: bool, keep_one: bool = False) -> list[Notice]:
         """Find their run files, and drop those with nothing in them. Returns the unwatched."""
         deadline = time.monotonic() + _RANKS_WAIT_SECONDS * wait
         idle: list[Path] = []
+        self._with_torch |= {excuse[0]: unwatched(*excuse) for excuse in self.orders.excuses()}
         for path, header in files_of_job(self.orders.run_file, self.options.job).items():
             self._with_torch.pop(header.pid, None)
             with contextlib.suppress(LeakscopeError, OSError):
                 run = read_run(path)
-                sibling = header.rank is not None and _settings.rank_in_name(path) is not None
+                # A helper has its parent's rank too, and may be waiting for its parent to exit.
+                sibling = header.rank is not None and f"-pid{header.pid}" not in path.name
                 while run.running and sibling and time.monotonic() < deadline:
                     time.sleep(0.2)
                     run = read_run(path)
-                busy = run.steps or run.running or run.last(Raised)
+                blind = any(notice.kind == "internal-error" for notice in run.all(Notice))
+                busy = run.steps or run.running or run.last(Raised) or blind
                 (self.files if busy else idle).append(path)
         if keep_one and idle and not self.files:
             self.files.append(idle.pop())
@@ -79,6 +98,10 @@ class Children:
         with contextlib.suppress(LeakscopeError):
             if not any(read_run(path).running for path in self.files):
                 shutil.rmtree(self.orders.scratch, ignore_errors=True)
+
+
+def unwatched(pid: int, name: str, reason: str) -> Notice:
+    return Notice("unwatched", f"Process {pid} ({name}) was not watched: {reason}.", pid, name)
 
 
 def _has_children() -> bool:
@@ -101,15 +124,11 @@ def _is_own_program_with_torch(process: psutil.Process) -> bool:
     return not forked and b"libtorch_python" in Path(f"/proc/{process.pid}/maps").read_bytes()
 
 
-def script_of(words: list[str]) -> str:
-    """Its other arguments may hold secrets."""
-    script = next((word for word in words if word.endswith(".py")), words[0])
-    return os.path.basename(script)
-
-
-def _reason(process: psutil.Process) -> str:
-    if _boot.VARIABLE not in process.environ():
+def _reason(process: psutil.Process, job: str) -> str:
+    if (orders := process.environ().get(_boot.VARIABLE)) is None:
         return f"it was started without the variable {_boot.VARIABLE}"
+    if job not in orders:
+        return _NESTED
     if "-S" in process.cmdline():
         return "python -S runs nothing at start-up"
     return "leakscope is not installed for its Python, or could not start there"

@@ -37,7 +37,7 @@ class Command:
         children: bool,
     ) -> None:
         self._words, self._fail_on_leak = list(words), fail_on_leak
-        self._children = Children(options, steps, only_first=not children)
+        self._children = Children.of_new_job(options, steps, only_first=not children)
         if not _settings.disabled():
             _settings.check_outputs(options)
 
@@ -46,9 +46,8 @@ class Command:
         environment, options = dict(os.environ), self._children.options
         if _settings.disabled():
             warn(f"{_settings.DISABLE_VARIABLE} is set, so {self._words[0]} runs unwatched")
-            status = self._supervise(environment)
-            return status_for("inconclusive") if self._fail_on_leak and not status else status
-        self._children.orders.put_in(environment)
+            return self._exit_as(self._supervise(environment), "inconclusive")
+        self._children.take_over(environment)
         supervisor = Supervisor(self._children, os.path.basename(self._words[0]))
         began = time.monotonic()
         try:
@@ -56,21 +55,39 @@ class Command:
         except NotFoundError:
             supervisor.discard()
             raise
-        report, paths = supervisor.conclude(time.monotonic() - began, status != 0)
-        if not options.quiet:
-            print_summary(report, paths)
-        if status < 0:
-            with contextlib.suppress(OSError):  # SIGKILL has no other action
-                signal.signal(-status, signal.SIG_DFL)
-            os.kill(os.getpid(), -status)
-        return status_for(report.verdict) if self._fail_on_leak and not status else status
+        verdict = "inconclusive"
+        try:
+            report, paths = supervisor.conclude(time.monotonic() - began, status != 0)
+            verdict = report.verdict
+            if not options.quiet:
+                print_summary(report, paths)
+        except (BrokenPipeError, SystemExit):  # `2>&1 | head` has read enough, and rich exits
+            os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # or Python's last flush sets the status
+        except Exception as error:
+            warn(f"cannot finish the report: {error}")
+        return self._exit_as(status, verdict)
+
+    def _exit_as(self, status: int, verdict: str) -> int:
+        if status >= 0:
+            return status_for(verdict) if self._fail_on_leak and not status else status
+        import resource
+
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # ours would replace the command's
+        with contextlib.suppress(OSError):  # SIGKILL has no other action
+            signal.signal(-status, signal.SIG_DFL)
+        os.kill(os.getpid(), -status)
+        return 128 - status  # a container's first process is spared
 
     def _supervise(self, environment: dict[str, str]) -> int:
+        name, *arguments = self._words
+        here = os.path.isfile(name)  # like a script's, its name is a path before it is on the PATH
+        words = [os.path.join(".", name) if here and os.sep not in name else name, *arguments]
         try:
             # Descriptors stay open, as make's job server and `3<file` need.
-            process = subprocess.Popen(self._words, env=environment, close_fds=False)
+            process = subprocess.Popen(words, env=environment, close_fds=False)
         except OSError as error:
-            raise NotFoundError(f"cannot run {self._words[0]!r}: {error.strerror}.") from None
+            hint = " Put its interpreter, such as bash, before it." * here
+            raise NotFoundError(f"cannot run {name!r}: {error.strerror}.{hint}") from None
         began = time.monotonic()
         next_look = began + _FIRST_LOOK_SECONDS
         with SignalRelay(process) as relay:

@@ -13,6 +13,7 @@ from typing import Any
 
 from leakscope import _boot, _settings
 from leakscope._errors import LeakscopeError, warn
+from leakscope._launch.children import Children
 from leakscope._launch.orders import Orders
 from leakscope._options import RUN_SUFFIX
 from leakscope._scope import Scope
@@ -21,6 +22,7 @@ from leakscope._scope import Scope
 _LOADER_WORKER = "torch.utils.data._utils.worker"
 _FORKS_FOR_US = ("multiprocessing.", "subprocess")  # such a child is met later, or runs no Python
 _orders: Orders | None = None
+_scopes: dict[int, Scope] = {}  # by process: an import, a fork and a task may each lead here
 after_enough: list[Callable[[], None]] = []  # called once this process has taken its `--steps`
 
 
@@ -74,23 +76,32 @@ def _watching(bootstrap: Any) -> Any:
 
 
 def _watch(orders: Orders) -> Scope | None:
+    if (pid := os.getpid()) in _scopes:
+        return _scopes[pid]
+    _scopes.clear()  # of its ancestors, whose numbers may be given out again
+    children = Children(orders) if pid == orders.first_pid else None
+
     def enough() -> None:
         scope.close()
+        if children or orders.by_rank:  # no supervisor will end it
+            sys.exit(0)
         orders.scratch.mkdir(0o700, exist_ok=True)
         orders.enough.touch()
         for action in after_enough:
             action()
 
     try:
-        out: tuple[Any, ...] = (orders.run_file_of(os.getpid()),)
+        out: tuple[Any, ...] = orders.options.out if children else (orders.run_file_of(pid),)
         if orders.by_rank:
             reports = (path for path in orders.options.out if path.suffix != RUN_SUFFIX)
             out = (orders.run_file, *reports)
             dataclasses.replace(orders, by_rank=False).put_in(os.environ)
-        options = dataclasses.replace(orders.options, out=out, followed=True)
+        options = dataclasses.replace(orders.options, out=out, followed=not children)
         stop_after = (orders.steps, enough) if orders.steps else None
-        scope = Scope(_settings.for_rank(options, _settings.rank()), stop_after=stop_after)
+        options = _settings.for_rank(options, _settings.rank())
+        scope = _scopes[pid] = Scope(options, stop_after=stop_after, children=children)
         return scope.__enter__()
     except (LeakscopeError, OSError) as error:
-        warn(f"cannot watch process {os.getpid()}: {error}")
+        warn(f"cannot watch process {pid}: {error}")
+        orders.excuse(str(error).rstrip("."))
         return None

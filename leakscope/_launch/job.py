@@ -43,7 +43,7 @@ class Job:
         children: bool = False,
     ) -> None:
         """Raises LeakscopeError, before any of the program has run, for a wrong call."""
-        self._children = Children(options, steps) if children else None
+        self._children = Children.of_new_job(options, steps) if children else None
         self._options = self._children.options if self._children else options
         self._program, self._fail_on_leak = program, fail_on_leak
         self._stop_after = None if steps is None else (steps, self._stop)
@@ -61,7 +61,7 @@ class Job:
         else:
             self._imports.install()
             if self._children is not None:
-                self._children.orders.put_in(os.environ)
+                self._children.take_over(os.environ)
         try:
             self._program.run()
         except NotFoundError:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
-from collections.abc import MutableMapping
+import sys
+from collections.abc import Iterator, MutableMapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -22,6 +24,7 @@ class Orders:
     steps: int | None = None
     only_first: bool = False
     by_rank: bool = False  # each is a rank that writes all of `options.out`, under its rank's name
+    first_pid: int = 0  # a process that has it too has taken the first one's place, by exec
 
     @property
     def claim(self) -> Path:
@@ -32,6 +35,20 @@ class Orders:
     def enough(self) -> Path:
         """Made by a process that has taken `steps` steps."""
         return self.scratch / "enough"
+
+    def excuse(self, reason: str) -> None:
+        """Tell the first process why this one is not watched."""
+        with contextlib.suppress(OSError):
+            self.scratch.mkdir(0o700, exist_ok=True)
+            (self.scratch / f"{os.getpid()}.excuse").write_text(
+                json.dumps([os.getpid(), script_of(sys.argv or [""]), reason])
+            )
+
+    def excuses(self) -> Iterator[tuple[int, str, str]]:
+        """Each process's number, name and reason."""
+        for path in self.scratch.glob("*.excuse"):
+            with contextlib.suppress(OSError, ValueError):
+                yield tuple(json.loads(path.read_text()))
 
     def run_file_of(self, pid: int) -> Path:
         if self.run_file.parent == self.scratch:
@@ -50,3 +67,9 @@ class Orders:
     @staticmethod
     def parse(text: str) -> Orders:
         return msgspec.convert(json.loads(text), Orders, dec_hook=lambda kind, value: kind(value))
+
+
+def script_of(words: list[str]) -> str:
+    """Its other arguments may hold secrets."""
+    script = next((word for word in words if word.endswith(".py")), words[0])
+    return os.path.basename(script)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import builtins
 import glob
 import importlib.machinery
@@ -12,11 +13,14 @@ import pkgutil
 import runpy
 import shutil
 import sys
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from types import ModuleType, TracebackType
 
 from leakscope._errors import LeakscopeError
+
+_LONGEST_FIRST_LINE = 4096
 
 
 @dataclass(frozen=True)
@@ -42,9 +46,14 @@ class Program:
             return False
         if os.path.isfile(self.target) and os.access(self.target, os.R_OK):
             with open(self.target, "rb") as file:
-                first = file.readline(200)
-            foreign = first.startswith((b"#!", b"\x7fELF")) and b"python" not in first
-            return foreign or self.target.endswith(".sh")
+                first = file.readline(_LONGEST_FIRST_LINE)
+                if b"\0" in first:
+                    return not self._is_importable_path()
+                named = first.startswith(b"#!")
+                foreign = b"python" not in first if named else self.target.endswith(".sh")
+                return (
+                    foreign and not self._is_importable_path() and not _imports(first + file.read())
+                )
         runnable = any(glob.iglob(os.path.join(glob.escape(self.target), "__main__.py*")))
         return not runnable and shutil.which(self.target) is not None
 
@@ -126,6 +135,17 @@ class Program:
 
 class NotFoundError(LeakscopeError):
     """There is no program to run, as against an error that the program raised."""
+
+
+def _imports(source: bytes) -> bool:
+    """Whether it is a Python program, whatever its first line names: `uv run`, or `sh` to exec."""
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            tree = ast.parse(source)
+    except (SyntaxError, ValueError):
+        return False
+    return any(isinstance(node, ast.Import | ast.ImportFrom) for node in ast.walk(tree))
 
 
 def own_traceback(error: BaseException) -> TracebackType | None:

@@ -1,14 +1,21 @@
 """Each obstacle gets one message, and the target goes on."""
 
 import contextlib
+import importlib.util
 import os
 import subprocess
 import sys
+import time
+from pathlib import Path
 
+import psutil
 import pytest
 
 from leakscope._attach import targets, visit
 
+# Enough to look like a job from outside, for a tenth of what importing torch costs.
+LIBRARY = Path(importlib.util.find_spec("torch").origin).parent / "lib" / "libtorch_python.so"
+LIKE_A_JOB = f"import ctypes; ctypes.CDLL({str(LIBRARY)!r})"
 IDLE = "import sys; print(flush=True); sys.stdin.read(); print('fine')"
 
 
@@ -54,14 +61,25 @@ def test_no_torch(attach):
 
 def test_a_blocked_main_thread_ignores_the_late_call(attach, monkeypatch):
     monkeypatch.setattr(visit, "ANSWER_SECONDS", 1)
-    source = f"import torch; {IDLE}; [0 for _ in range(99)]; assert 'leakscope' not in sys.modules"
+    source = f"{LIKE_A_JOB}; {IDLE}; [0 for _ in range(99)]; assert 'leakscope' not in sys.modules"
     with running(sys.executable, "-c", source) as pid:
         assert_refused(attach(pid), "main thread ran no Python")
 
 
+@pytest.mark.parametrize("busy", [False, True])
+def test_a_blocked_process_needs_no_watching_only_if_it_sleeps(busy):
+    work = "import threading; threading.Thread(target=exec, args=['while 1: 0'], daemon=1).start();"
+    with running(sys.executable, "-c", work * busy + IDLE) as pid:
+        stay = visit.Visit(process := psutil.Process(pid))
+        stay.refused, began = visit._BLOCKED, process.cpu_times().user
+        while busy and process.cpu_times().user < began + 0.2:
+            time.sleep(0.02)
+        assert stay.sleeps != busy
+
+
 def test_leakscope_is_not_installed_there(attach):
-    source = """if True:
-        import select, sys, torch
+    source = f"""if True:
+        import select, sys; {LIKE_A_JOB}
         sys.modules["leakscope"] = None
         print(flush=True)
         while not select.select([0], [], [], 0.05)[0]:

@@ -175,6 +175,7 @@ def test_run_follows_the_ranks_that_lightning_starts(shell, script, fixed):
     report = merged(shell, done, status=0 if fixed else 3)
     if fixed:
         assert (report["verdict"], report["steps"]) == ("clean", 70)
+        assert "Traceback" not in done.stderr  # of a rank that went on alone
         return
     [finding] = report["findings"]
     assert (finding["ranks"], finding["holder"]) == ([1], "model.outputs[*]")

@@ -1,5 +1,7 @@
 """One report of all the processes that a command starts."""
 
+import json
+
 import pytest
 
 import leakscope
@@ -36,7 +38,7 @@ def assert_found(report, processes):
 
 
 def test_twins_in_three_children_are_one_finding(shell, watch):
-    done = watch("--fail-on-leak", shell.write("job.py", CHILDREN), "spawn", "leaky")
+    done = watch("--fail-on-leak", shell.write("job.py", CHILDREN), "spawn", "leaky", forked=True)
     assert done.returncode == 3
     assert_found(done.report, 3)
     assert len(list(shell.folder.glob("run-pid*.leaks"))) == 3
@@ -45,14 +47,59 @@ def test_twins_in_three_children_are_one_finding(shell, watch):
 
 
 def test_a_parent_that_takes_no_step_leaves_the_repaired_job_clean(shell, watch):
-    report = watch(shell.write("job.py", CHILDREN), "forkserver").report
+    report = watch(shell.write("job.py", CHILDREN), "forkserver", forked=True).report
     assert report["verdict"] == "clean", report["to_settle"]
     assert len(report["processes"]) == 4
 
 
 def test_no_children_watches_only_the_first(shell, watch):
-    report = watch("--no-children", shell.write("job.py", CHILDREN), "fork", "leaky").report
-    assert (report["verdict"], len(report["processes"])) == ("inconclusive", 1)
+    job = shell.write("job.py", CHILDREN)
+    report = watch("--no-children", job, "fork", "leaky", forked=True).report
+    assert (report["findings"], len(report["processes"])) == ([], 1)
+
+
+def test_a_script_that_execs_is_reported_by_what_takes_its_place(shell, watch):
+    shell.write(
+        "job.py", "import os, sys; os.execv(sys.executable, [sys.executable, *sys.argv[1:]])"
+    )
+    endless = "import train; train.work(10**9)"
+    done = watch("--steps", 60, "job.py", "-c", endless, "leaky")
+    assert_found(done.report, 1)
+    assert (done.returncode, done.report["steps"]) == (0, 60)
+    assert [path.name for path in shell.folder.glob("*.leaks")] == ["run.leaks"]
+
+
+def test_a_run_inside_a_run_has_its_own_report(shell, watch):
+    outer = watch(
+        "python", "-m", "leakscope", "run", "-o", "inner.json", "train.py", "leaky"
+    ).report
+    assert_found(json.loads((shell.folder / "inner.json").read_text()), 1)
+    assert outer["processes"][-1]["verdict"] is None
+    assert "another" in outer["to_settle"] and outer["verdict"] == "inconclusive"
+
+
+def test_a_process_that_is_met_twice_is_watched_once(shell, watch):
+    source = """
+        import multiprocessing, os, sys, train
+        if not (pid := os.fork()):  # as joblib starts its workers
+            sys.exit(multiprocessing.Process(target=train.work)._bootstrap())
+        os.waitpid(pid, 0)
+    """
+    assert_found(watch(shell.write("job.py", source), "leaky", forked=True).report, 1)
+
+
+def test_a_rank_does_not_wait_for_its_own_helper(shell, watch):
+    source = """
+        import multiprocessing, os, sys, train
+        from leakscope._launch import children
+        children.time = type("Time", (), {"monotonic": lambda: 0, "sleep": sys.exit})
+        os.environ.update(RANK="0", WORLD_SIZE="2")
+        pool = multiprocessing.get_context("fork").Pool(1)
+        pool.apply(train.work)
+    """
+    done = watch(shell.write("job.py", source), forked=True)
+    assert done.returncode == 0, done.stderr
+    assert any("was still running" in note["text"] for note in done.report["notes"])
 
 
 def test_a_script_that_replaces_pythonpath_and_execs(shell, watch):

@@ -8,6 +8,8 @@ import sys
 
 import pytest
 
+from leakscope._launch.program import Program
+
 RUN = [sys.executable, "-m", "leakscope", "run", "--quiet", "-o", "run.leaks"]
 COUNTS_SIGNALS = """if True:
     import signal, sys, time
@@ -30,6 +32,43 @@ def test_streams_and_status_are_the_commands(watch):
 
 def test_a_command_that_a_signal_ends_ends_us_by_it(watch):
     assert watch("sh", "-c", "kill -TERM $$").returncode == -signal.SIGTERM
+
+
+def test_a_report_that_cannot_be_made_or_shown_leaves_the_status(shell, tmp_path):
+    done = shell.leakscope("run", "-o", "out/run.leaks", "sh", "-c", "rm -r out; touch out; exit 7")
+    assert done.returncode == 7 and "Traceback" not in done.stderr
+    reader, writer = os.pipe()
+    os.close(reader)
+    words = [word for word in RUN if word != "--quiet"]
+    with open(writer, "w") as closed:
+        assert (
+            subprocess.run([*words, "sh", "-c", "exit 7"], cwd=tmp_path, stderr=closed).returncode
+            == 7
+        )
+
+
+def test_a_shell_script_is_found_where_a_python_one_is(shell):
+    script = shell.folder / shell.write("my job.sh", "#!/bin/sh\nexit 7")
+    done = shell.leakscope("run", script.name)
+    assert done.returncode == 2 and "Permission denied. Put its interpreter" in done.stderr
+    script.chmod(0o755)
+    assert shell.leakscope("run", "-o", "run.leaks", script.name).returncode == 7
+
+
+@pytest.mark.parametrize(
+    ("content", "is_command"),
+    [
+        (b"#!/usr/bin/env -S uv run --script\nimport torch", False),
+        (b"#!/bin/sh\n'''exec' /long/path \"$0\"\n' '''\nfrom a import b", False),
+        (b"print(1)", False),
+        (b"#!/bin/sh\nmake", True),
+        (b"#!/bin/bash\npython -c 'import torch'", True),
+        (b"\xcf\xfa\xed\xfe\0", True),
+    ],
+)
+def test_a_file_that_python_can_run_stays_a_script(tmp_path, content, is_command):
+    (tmp_path / "train").write_bytes(content)
+    assert Program(str(tmp_path / "train")).is_other_command() == is_command
 
 
 def test_the_terminal_stays_a_terminal(tmp_path):

@@ -51,9 +51,10 @@ def test_a_step_that_never_ran_is_named(run, where):
     assert f"{where} never ran" in report["to_settle"]
 
 
-def test_the_clock_stands_in_for_steps(run):
-    report = run("consumer.py", "leaky", "slow")
+@pytest.mark.parametrize("flags", [[], ["--step-at", "Consumer.unused"]])
+def test_the_clock_stands_in_for_steps(run, flags):
+    report = run(*flags, "consumer.py", "leaky", "slow")
     [finding] = report["findings"]
     assert (report["step_unit"], finding["holder"]) == ("second", "kept[*]")
     assert finding["bytes_held"] == pytest.approx(80 * BYTES, rel=0.2)
-    assert run("consumer.py", "slow")["verdict"] == "clean"
+    assert flags or run("consumer.py", "slow")["verdict"] == "clean"
