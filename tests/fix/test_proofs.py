@@ -121,10 +121,11 @@ def test_apply_edits_an_imported_module_through_its_link(train, fix, tmp_path):
 
 def test_a_file_that_changes_meanwhile_is_left_alone(train, fix):
     script = train(after="print('# edited', file=open(__file__, 'a'), flush=True)")
+    script = script.rename(script.with_name("train"))
     source = script.read_text()
-    done = fix("--apply", "train.py")
+    done = fix("--apply", "train")
     assert (done.returncode, done.stdout) == (4, "")
-    assert "train.py has changed" in done.stderr
+    assert "train has changed" in done.stderr
     assert script.read_text() == source + "# edited\n"
 
 

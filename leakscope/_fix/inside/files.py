@@ -36,21 +36,27 @@ class Loading:
             return loader.source_to_code(source, loader.path)
 
         def opened(path: str) -> IO[bytes]:
+            self.note_script(path)
             source = self._load(path)
             return open_code(path) if source is None else io.BytesIO(source)
 
         for owner, name, value in ((SourceFileLoader, "get_code", code), (io, "open_code", opened)):
             setattr(owner, name, value)
 
-    def note(self, path: str) -> None:
-        """That this file runs, if it is the user's or an edited one."""
-        if self._user_code.owns_module({"__file__": path}) or self._edited(path) is not None:
-            with contextlib.suppress(OSError):
-                self._events.add("loaded", os.path.realpath(path), os.stat(path).st_mtime_ns)
+    def note_script(self, path: str) -> None:
+        """Unlike a module, it may have any name."""
+        if os.path.isfile(path) and self._user_code.owns(path):
+            self._note(path)
+
+    def _note(self, path: str) -> None:
+        with contextlib.suppress(OSError):
+            self._events.add("loaded", os.path.realpath(path), os.stat(path).st_mtime_ns)
 
     def _load(self, path: str) -> bytes | None:
-        self.note(path)
-        if (source := self._edited(path)) is not None:
+        source = self._edited(path)
+        if source is not None or self._user_code.owns_module({"__file__": path}):
+            self._note(path)
+        if source is not None:
             lines = io.StringIO(importlib.util.decode_source(source)).readlines()
             linecache.cache[path] = len(source), None, lines, path
         return source

@@ -39,7 +39,7 @@ def prepare(orders: Orders, script: str = "", holds: bool = False) -> None:
     warnings.showwarning = lambda *_, **__: None  # they name line numbers, which an edit moves
     loading = files.Loading(orders.sources, UserCode(options.packages), events)
     loading.install()
-    loading.note(os.path.abspath(script))
+    loading.note_script(os.path.abspath(script))
     files.note_writes(events, ours=[orders.folder, *options.out])
 
     def with_torch(torch: ModuleType) -> None:
