@@ -91,6 +91,19 @@ def test_a_cut_run_cannot_prove_that_graphs_are_never_needed(train, fix):
     assert "the run was cut at 25 steps" in done.stderr
 
 
+def test_a_model_that_only_the_leak_keeps_alive_is_no_result(train, fix):
+    within = """\
+        if step:
+            with torch.no_grad():
+                scores[-1](batch)
+        scores.append(torch.nn.Linear(32, 256))
+        scores[-1](batch).sum().backward()
+    """
+    train(within=within)
+    done = fix("train.py")
+    assert added(done.stdout) == ["del scores[:-1]"], done.stderr
+
+
 def test_a_written_file_is_output_too(train, fix):
     train(after="with open('log.txt', 'w') as log:\n    print(scores[0].requires_grad, file=log)")
     done = fix("train.py")

@@ -54,10 +54,18 @@ def open_objects(leak: Leak) -> Iterator[Candidate]:
                 yield Candidate(f"call {call} after use", changes, lossy=True)
 
 
+def _storing_classes(leak: Leak) -> list[ast.ClassDef]:
+    """Those around the storing lines. Where no line is known, those on the way to the holder."""
+    around = {each for file, statement in leak.spots for each in file.above(statement)}
+    names = set() if leak.spots else {each.rpartition(".")[2] for each in leak.types}
+    return [
+        node for _, node in leak.everywhere(ast.ClassDef) if node in around or node.name in names
+    ]
+
+
 def _constructions(leak: Leak) -> Iterator[Spot]:
     """The assignments that get a new object of a storing class, directly or from a function."""
-    around = (each for file, statement in leak.spots for each in file.above(statement))
-    names = {each.name for each in around if isinstance(each, ast.ClassDef)}
+    names = {each.name for each in _storing_classes(leak)}
     for file, node in leak.everywhere(ast.Return):
         makes = isinstance(node.value, ast.Call) and called_name(node.value) in names
         if makes and (function := file.function_of(node)):
@@ -94,7 +102,7 @@ def library_memory(leak: Leak) -> Iterator[Candidate]:
     owners = (each for each in library.above(store) if isinstance(each, ast.ClassDef))
     methods = (node for owner in owners for node in owner.body if isinstance(node, ast.FunctionDef))
     for name in (method.name for method in methods if _FREEING.fullmatch(method.name)):
-        for file, statement in leak.spots:
+        for file, statement in (spot for spot in leak.spots if spot[0] is not library):
             call = getattr(statement, "value", None)
             if isinstance(call, ast.Call) and isinstance(call.func, ast.Attribute):
                 line = f"{file.text(call.func.value)}.{name}()"
@@ -122,8 +130,9 @@ def _methods(leak: Leak) -> Iterator[ast.FunctionDef]:
     """Those without arguments, of the classes that store or that the storing lines call."""
     called = {called_name(call) for _, statement in leak.spots for call in _calls(statement)}
     around = {each for file, statement in leak.spots for each in file.above(statement)}
+    storing = _storing_classes(leak)
     for _, owner in leak.everywhere(ast.ClassDef):
-        for node in owner.body if owner in around or owner.name in called else ():
+        for node in owner.body if owner in storing or owner.name in called else ():
             if not isinstance(node, ast.FunctionDef) or node in around:
                 continue
             if len(parameters(node)) == 1 and not node.name.startswith("__"):

@@ -51,7 +51,8 @@ class Results:
     def _after_forward(self, module: torch.nn.Module, _: object, output: object) -> None:
         self._nesting.depth = max(0, self._nesting.depth - 1)
         if not self._nesting.depth:
-            self._called[id(module)] = module
+            if torch.is_grad_enabled():  # else only a leak may keep it until the next backward
+                self._called[id(module)] = module
             self._add("outputs", _tensors(output))
 
     def _after_step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
