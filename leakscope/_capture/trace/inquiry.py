@@ -15,12 +15,14 @@ from leakscope._capture.trace.shape_caches import ShapeCaches
 from leakscope._capture.walk.node_ages import NodeAges
 
 _STEPS, _STEPS_WITH_NEW_SHAPES = 6, 10
+_LONGEST = 64  # steps: where the clock counts them, none is traced to its end
 
 
 class Inquiry:
     def __init__(
         self, recording: Recording, rows: Rows, ages: NodeAges, keys: set[Key], held: NewShapes
     ) -> None:
+        self._recording, self._began = recording, recording.step
         self.keys, self.steps = keys, 0
         self.counters = NativeCounters(rows)
         readers = {key: read for key, read in self.counters.readers.items() if key in keys}
@@ -29,6 +31,8 @@ class Inquiry:
 
     @property
     def done(self) -> bool:
+        if self._recording.step - self._began >= _LONGEST:
+            return True
         return self.steps >= (_STEPS_WITH_NEW_SHAPES if self.caches.undecided else _STEPS)
 
     def heard(self, frame: FrameType, leaving: bool, value: object, position: Position) -> None:

@@ -47,8 +47,8 @@ class Unheld:
             hooks = inquiry.hooks.found(found.walker, sources())
             for record in (*hooks, *inquiry.lines.found(), *inquiry.caches.found()):
                 self._recording.append(record)
-            if inquiry.done:
-                self.stop()
+        if inquiry is not None and inquiry.done:
+            self.stop()
         keys = {(device, HEAP) for device in devices} | self._rising()
         if keys:
             from leakscope._capture.trace.inquiry import Inquiry
