@@ -32,7 +32,7 @@ def test_a_librarys_line_that_allocates(leak):
 def test_a_mapping_that_is_never_unmapped(leak):
     library = """
         import ctypes, mmap, os
-        clip = os.memfd_create("clip")
+        clip = os.open("clip.raw", os.O_RDWR | os.O_CREAT)
         os.write(clip, bytes(1 << 19))
         def decode():
             pages = mmap.mmap(clip, 0, mmap.MAP_SHARED | mmap.MAP_POPULATE)
@@ -41,7 +41,7 @@ def test_a_mapping_that_is_never_unmapped(leak):
     """
     finding = leak(CALLS_TOOLS, library=library, steps=60)
     assert finding["stored_in_library"]["source"].startswith("pages = mmap.mmap(")
-    assert "memfd:clip is mapped again and again" in finding["text"]
+    assert "clip.raw is mapped again and again" in finding["text"]
     assert finding["bytes_per_step"] == pytest.approx(512 * KIB, rel=0.1)
 
 
@@ -70,6 +70,7 @@ def test_onednns_plans_are_named_and_are_not_called_a_leak(ragged):
     report = ragged()
     (note,) = (note["text"] for note in report["notes"] if note["kind"] == "shape-cache")
     assert report["verdict"] == "inconclusive" and ragged("fixed")["verdict"] == "clean"
+    assert "cache of plans" in report["to_settle"] and "slowed" not in report["text"]
     for part in ("oneDNN", "conv2d", "train.py:", "1,024 plans", "ONEDNN_PRIMITIVE_CACHE_CAPACITY"):
         assert part in note
 

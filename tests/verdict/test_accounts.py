@@ -5,6 +5,8 @@ import random
 import pytest
 
 from leakscope._analysis.verdict.exemptions import EXEMPTIONS
+from leakscope._model.base import Location
+from leakscope._model.records import Allocation, ShapeCache
 
 KIB, MIB = 1 << 10, 1 << 20
 
@@ -116,3 +118,14 @@ def test_a_worker_whose_dataset_shows_no_cause_has_time_to_settle(program, rate,
 def test_a_trickle_is_not_charged_with_the_warm_up_before_it(program):
     made = program(600).keeps("cache", lambda s: 9000 * min(s, 3) + max(0, s - 100), KIB)
     assert verdict(made) == "clean"
+
+
+@pytest.mark.parametrize(("traced_at", "named"), [(45, True), (20, True), (5, False)])
+def test_a_cache_explains_only_growth_near_the_steps_that_were_traced(program, traced_at, named):
+    job = program(steps=200)
+    job.hidden = lambda step: max(0, step - 40) * MIB
+    cache = ShapeCache("cuDNN attention", "scaled_dot_product_attention", 1.0)
+    at = Location("train.py", 7, "main", "model(batch)")
+    job.records.append(Allocation(traced_at, "cpu", at, MIB, cache=cache))
+    (finding,) = job.judged().findings
+    assert bool(finding.cache) == named

@@ -14,6 +14,7 @@ _COUNTERS = {
 }
 # Of the gain. A backward pass makes twice as many plans again, and shows in no call of its own.
 _CACHE_SHARE = 1 / 6
+_LATE_ONSET = 4  # times: resident size shows growth late, as it first reuses freed pages
 _HOOK_SHARE = 1 / 10  # a graph does not show all that it saves
 
 
@@ -25,7 +26,8 @@ def allocations(gain: Gain) -> list[Allocation]:
         for each in gain.history.run.all(Allocation)
         if (each.device, each.counter) == (gain.device, counter)
     ]
-    return [each for each in alike if each.step >= gain.first_step - 1]
+    since = [each for each in alike if each.step >= gain.first_step - 1]
+    return since or [each for each in alike if _LATE_ONSET * each.step >= gain.first_step]
 
 
 def lasting_hooks(gain: Gain) -> Allocation | None:

@@ -7,6 +7,7 @@ from collections import Counter, deque
 from leakscope._analysis.growth import gain as sources
 from leakscope._analysis.growth.contents import contents
 from leakscope._analysis.growth.gain import Gain
+from leakscope._analysis.growth.traced import shape_cache
 from leakscope._analysis.series import trend
 from leakscope._analysis.series.snapshots import History
 from leakscope._analysis.series.units import SECOND, unit_of
@@ -65,6 +66,8 @@ def note_on(entry: Entry) -> Note | None:
 def undecided(gain: Gain) -> Note:
     if gain.suspect is not None and gain.suspect.lead.afresh:
         text = "{what} is made afresh each time, and has become {bytes} larger."
+    elif shape_cache(gain):
+        text = "{what} has gained {bytes}, in a cache of plans for new shapes."
     elif gain.in_tail and gain.history.end > gain.history.run.steps:
         text = "{what} gained {bytes} at the very end of the run."
     elif gain.rises < trend.FEWEST_RISES or 4 * gain.span < gain.history.end:
@@ -141,7 +144,9 @@ def _largest_container(run: Run) -> str:
 def to_settle(gain: Gain) -> str:
     """What would settle the largest open gain."""
     run = gain.history.run
-    if gain.in_tail and gain.history.end > run.steps:
+    if shape_cache(gain):
+        advice = "To rule out a leak behind that cache, run with a few shapes, or until it is full."
+    elif gain.in_tail and gain.history.end > run.steps:
         advice = "If a loop added that, wrap its iterable in scope.steps() to have it judged."
     else:
         advice = f"A run of {plural(2 * run.steps, unit_of(run))} would show whether it goes on."
