@@ -45,6 +45,8 @@ def main() -> int:
     args = parser.parse_args()
     table = tomllib.loads((args.trials / "trials.toml").read_text())
     names = args.names or [name for name, trial in table.items() if trial["group"] == "patch"]
+    if not names or not table.keys() >= set(names):
+        sys.exit(f"no such trial in {args.trials}: {', '.join(names) or 'the patch group'}")
     passed = 0
     for name in names:
         with tempfile.TemporaryDirectory() as scratch:
