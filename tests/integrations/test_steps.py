@@ -76,6 +76,10 @@ def test_a_look_at_another_loader_does_not_silence_the_real_one():
     assert steps_in(loop) == 20
 
 
+def test_one_batch_from_each_new_loader_is_a_step():
+    assert steps_in(lambda: [next(iter(DataLoader(torch.zeros(4)))) for _ in range(20)]) == 20
+
+
 def test_an_epoch_ends_though_its_loader_is_never_exhausted():
     loader, sgd = DataLoader(torch.zeros(5)), optimizer()
     with watched() as scope:

@@ -38,7 +38,8 @@ class UserCode:
         self._packages = [package.split(".") for package in packages]
         paths = sysconfig.get_paths()
         libraries = [paths[name] for name in ("stdlib", "platstdlib", "purelib", "platlib")]
-        libraries += [*site.getsitepackages(), os.path.join(paths["scripts"], "leakscope")]
+        libraries += site.getsitepackages()
+        self._scripts = os.path.realpath(paths["scripts"])
         if torch_file := getattr(sys.modules.get("torch"), "__file__", None):
             libraries.append(os.path.dirname(torch_file))  # it may be a source checkout
         self._libraries = {os.path.realpath(folder) for folder in libraries}
@@ -75,6 +76,8 @@ class UserCode:
                 return any(parts[start : start + len(name)] == name for name in self._packages)
         if any(part.startswith("torchinductor_") for part in parts):
             return False
+        if os.path.dirname(path) == self._scripts and not path.endswith(".py"):
+            return False  # such as `uvicorn`
         return not any((path + os.sep).startswith(root + os.sep) for root in self._libraries)
 
     def shorten(self, filename: str) -> str:

@@ -140,6 +140,7 @@ class StepDetector:
         self._forward_calls = ForwardCalls(listener.user_code)
         self._epochs: dict[int, _Epoch] = {}  # by the id of a loader's iterator
         self._extra_calls, self._extra_batches = Surplus(), Surplus()
+        self._had_a_look = False
         self._loading_at = -1  # the step after which a DataLoader counts the batches
         self._hook_calls, self._began = 0, perf_counter()
         self._graphs = CudaGraphs(self._count_optimizer, self._before_replay, listener.fail)
@@ -304,6 +305,8 @@ class StepDetector:
         dataset = batches._dataset
         if self._leading_batches() is None:  # some loops take one batch from each new loader
             self._loader.id = None
+            if self.source == LOADER and self.unfinished and not self._listener.step:
+                self._count_single_batch()
         if self.source == LOADER and self._loader.steps_for(dataset) and self.unfinished:
             self.unfinished = False
             self._listener.detected(LOADER)
@@ -314,6 +317,12 @@ class StepDetector:
             for key, epoch in list(self._epochs.items()):
                 if epoch.dataset == id(dataset) and epoch.planned in (0, epoch.batches):
                     self._end_epoch(key)
+
+    def _count_single_batch(self) -> None:
+        """The first may be only a look at the data. It counts once a second has followed."""
+        if self._had_a_look:
+            self._listener.detected(LOADER)
+        self.unfinished, self._had_a_look = self._had_a_look, True
 
     def after_batch(self, batches: Any) -> None:
         if self.source == LOADER and self._loader.id == id(batches._dataset):
