@@ -69,7 +69,6 @@ class Scope:
         self._opening = threading.RLock()
         self._pass: weakref.ref[Pass[Any]] | None = None
         self._next_announcement = _FIRST_ANNOUNCEMENT
-        self._allowance = TimeBudget(options.budget * _SHARE_OF_BUDGET, _ADVANCE_SECONDS)
         self._alerted: Finding | None = None
         self._final: Report | None = None
         self._paths: list[Path] = []
@@ -190,6 +189,8 @@ class Scope:
                 opened(self)  # first, for another thread may fork while we hold the lock
                 from leakscope._capture.recorder import Recorder
 
+                share = self._options.budget * _SHARE_OF_BUDGET
+                self._allowance = TimeBudget(share, _ADVANCE_SECONDS)
                 self._recorder = Recorder(self._options, self._open_journal(), detect)
             except Exception as error:
                 with closing(self):
