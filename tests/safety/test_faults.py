@@ -119,8 +119,18 @@ def hooks():
 
 
 # The barrier itself, and what takes our hooks away, cannot both be broken and do their job.
-BARRIER = ("Recorder.end_step", "Recorder.fail", "Barrier.attempt", "Barrier.fail")
+BARRIER = (
+    "Recorder.end_step",
+    "Recorder.fail",
+    "Barrier.attempt",
+    "Barrier.fail",
+    "MethodPatch._tell",
+    "_Signs._passing",  # a hook that only sets a flag, and so has no barrier
+)
 REMOVERS = (
+    "BackwardPasses.close",
+    "Stores.close",
+    "MethodPatch.remove",
     "Recorder.close",
     "Sensors.close",
     "StepDetector.close",
