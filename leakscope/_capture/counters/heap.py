@@ -31,6 +31,7 @@ class Level(NamedTuple):
     small_objects: int  # their part of it
     others_working: bool
     others_seconds: float  # the CPU time of all other threads
+    resident: int  # less malloc's free blocks
 
 
 class HeapGauge:
@@ -41,6 +42,7 @@ class HeapGauge:
         # What the last walk left. The next step frees some of it, such as the wrappers of
         # gradients, and that must not look like a release by the program.
         self._passing = 0
+        self._left = 0  # of that resident size, by our searches and parsing, as in Python's arenas
         self._step = 0  # of the newest reading
 
     def affordable(self, step: int, seconds: float, urgent: bool) -> bool:
@@ -59,7 +61,7 @@ class HeapGauge:
             self._count = level.bytes - self._own
             self._rows.gauge(step, "cpu.heap", self._count)
             self._rows.gauge(step, "cpu.small_objects", self._rows.host.small_objects)
-            self._rows.gauge(step, "cpu.malloc_free", self._rows.host.malloc_free)
+            self._rows.gauge(step, "cpu.malloc_free", self._rows.host.malloc_free + self._left)
             self._rows.gauge(step, "cpu.virtual", self._rows.host.virtual())
         self._spent += perf_counter() - began
         self._last_cost = thread_time() - working
@@ -71,7 +73,8 @@ class HeapGauge:
             return None
         working = threads.unless(threads.WORK, bool, None) is threads.REFUSED
         heap -= sys.getsizeof(self._journal.content)
-        return Level(heap, host.small_objects, working, process_time() - thread_time())
+        others = process_time() - thread_time()
+        return Level(heap, host.small_objects, working, others, host.rss() - host.malloc_free)
 
     def claim(self, before: Level | None, unusual: bool) -> None:
         """Take off the count what our work has left behind since the level was `before`.
@@ -87,6 +90,8 @@ class HeapGauge:
         ran = after.others_seconds - before.others_seconds > _IDLE_SECONDS
         if ran and (before.others_working or after.others_working):
             change = after.small_objects - before.small_objects  # its tensors come and go
+        elif unusual:
+            self._left = max(0, self._left + after.resident - before.resident)
         if unusual:
             self._own += change
         elif abs(change) <= _USUAL_LEAVINGS:

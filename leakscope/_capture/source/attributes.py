@@ -14,7 +14,7 @@ def filling(owner: type, attribute: str, rebinds: bool, sources: Sources) -> Sta
     for base in type.mro(owner):
         module = sys.modules.get(str(vars(base).get("__module__")))
         file = vars(module).get("__file__") if type(module) is ModuleType else None
-        if type(file) is str and file.endswith(".py"):
+        if type(file) is str and sources.ran_with(file, attribute):
             ran = filter(sources.ran, sources.of(file))
             for storing in storings_into(ran, attribute, rebinds):
                 if len(storing.names) > 1:

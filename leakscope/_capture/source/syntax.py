@@ -120,6 +120,12 @@ class Sources:
     def ran(self, statement: Statement) -> bool:
         return any((statement.file, line) in self._lines_run for line in statement.lines)
 
+    def ran_with(self, file: str, word: str) -> bool:
+        """Whether a line that has `word` was seen to run, which spares parsing the file if not."""
+        numbers = [line for name, line in self._lines_run if name == file]
+        lines = self.user_code.lines(file) if numbers else []
+        return any(word in "".join(lines[number - 1 : number]) for number in numbers)
+
     def locate(self, statement: Statement) -> Location:
         return self.user_code.locate(statement.file, statement.node.lineno, statement.function_name)
 
