@@ -3,7 +3,9 @@
 `conftest.py` writes the path of a pickled request to stdin and reads back the child's exit status.
 """
 
+import atexit
 import builtins
+import gc
 import importlib.util
 import marshal
 import os
@@ -51,6 +53,8 @@ def main():
     os.chdir(request["cwd"])
     sys.path[0] = request["cwd"]
     signal.alarm(request["timeout"])
+    if request.get("quick_exit"):  # Python's last collections spend a second on torch's modules
+        atexit.register(gc.freeze)
     if argv := request.get("argv"):
         if argv[0] == "-m":
             sys.argv = argv[1:]

@@ -10,7 +10,9 @@ from tests.cli.conftest import module_shell, shell
 __all__ = ["module_shell", "shell"]
 
 TRAIN = """
-    import sys, torch
+    import atexit, gc, sys
+    atexit.register(gc.freeze)  # Python's last collections spend a second on torch's modules
+    import torch
 
     def work(steps=60):
         model = torch.nn.Linear(64, 256)
@@ -42,7 +44,7 @@ def watch(shell, request):
         words = ["run", "-o", "report.json", "-o", "run.leaks", *map(str, words)]
         if forked:
             forker = request.getfixturevalue("forker")
-            done = forker.run(shell.folder, argv=["-m", "leakscope", *words])
+            done = forker.run(shell.folder, argv=["-m", "leakscope", *words], quick_exit=True)
         else:
             done = shell.leakscope(*words, **options)
         assert "leakscope: warning" not in done.stderr

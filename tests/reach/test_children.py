@@ -114,7 +114,7 @@ def test_steps_ends_the_whole_command(shell, watch):
 
 
 def test_a_process_that_escapes_is_listed_and_the_job_is_not_clean(shell, watch):
-    escapes = "env -u LEAKSCOPE_JOB python -c 'import torch, time; time.sleep(2)'"
+    escapes = "env -u LEAKSCOPE_JOB python -c 'import train, time; time.sleep(2)'"
     report = watch("sh", "-c", f"python train.py; {escapes}").report
     assert [each["verdict"] for each in report["processes"]] == ["clean", None]
     assert report["verdict"] == "inconclusive"
@@ -144,7 +144,7 @@ def test_ranks_that_are_given_one_name_each_keep_a_run_file(shell, forker, watch
     """
     shell.write("rank.py", source)
     for words in ([f"{variables}=0", "leaky"], [f"{variables}=1"]):
-        forker.run(shell.folder, argv=["rank.py", *words]).check_returncode()
+        forker.run(shell.folder, argv=["rank.py", *words], quick_exit=True).check_returncode()
     report = _ranks.load_runs([shell.folder / "job"]).to_dict()
     assert (report["ranks"], report["findings"][0]["ranks"]) == ([0, 1], [0])
 
