@@ -49,13 +49,20 @@ SERVERS = {
 
 def serve(shell, server, leaky):
     shell.write("app.py", APP)
+    # Or the small tensors that are kept may pin the large ones' blocks, which is a second leak.
+    environment = {**os.environ, **({"MALLOC_MMAP_THRESHOLD_": "131072"} if leaky else {})}
     with socket.create_server(("127.0.0.1", 0)) as listener:
         words = SERVERS[server].format(listener.fileno()).split()
         outputs = ["-o", "report.json", "-o", "run.leaks"]
         job = subprocess.Popen(
             [sys.executable, "-m", "leakscope", "run", *outputs, *words],
             cwd=shell.folder,
-            env={**os.environ, "SERVER": words[0], "LEAKY": "1" * leaky, "HOME": str(shell.folder)},
+            env={
+                **environment,
+                "SERVER": words[0],
+                "LEAKY": "1" * leaky,
+                "HOME": str(shell.folder),
+            },
             pass_fds=[listener.fileno()],
             stdout=subprocess.DEVNULL,
             stderr=(log := shell.folder / "log").open("w"),

@@ -189,9 +189,10 @@ class LineEvents:
             self._withdraw = share_trace()
             if self._withdraw is not None:
                 threading.settrace(trace)
-                self.every_thread = True
                 for innermost in _other_stacks():
                     self._claim(innermost)
+                    self.switches += 1  # until now, that thread could store unheard
+                self.every_thread = True
 
     def _claim(self, innermost: FrameType) -> None:
         """Frames that began before the trace did."""
