@@ -49,6 +49,7 @@ class LineEvents:
         self._thread = self._running = get_ident()
         self._tool: int | None = None
         self._trace: Any = None
+        self._to_remove: Any = None  # it outlasts `_trace`, so that an interrupted stop can go on
         self._withdraw: Callable[[], None] | None = None
         self._stopped = False
         self.every_thread = False
@@ -101,7 +102,7 @@ class LineEvents:
                 _monitoring.register_callback(self._tool, event, None)
             _monitoring.free_tool_id(self._tool)
             self._tool = None
-        if (trace := self._trace) is None:
+        if (trace := self._to_remove) is None:
             return
         if threading.gettrace() is trace:
             threading.settrace(None)
@@ -112,6 +113,7 @@ class LineEvents:
         if self._withdraw is not None:
             self._withdraw()
             _release_others(trace)
+        self._to_remove = None
 
     @staticmethod
     def _events() -> tuple[int, ...]:
@@ -182,7 +184,7 @@ class LineEvents:
             finally:
                 set_eval_frame(compiler)
 
-        self._trace = trace
+        self._trace = self._to_remove = trace
         self._claim(sys._getframe(1))
         sys.settrace(trace)
         if self._wide and threading.gettrace() is None:
