@@ -7,7 +7,7 @@ may only have called a library, or waited for a thread or a task, and a wide tra
 from __future__ import annotations
 
 import re
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from msgspec.structs import replace
 
@@ -16,8 +16,10 @@ from leakscope._capture.source.assignments import is_fresh, storings, storings_i
 from leakscope._capture.source.syntax import Sources
 from leakscope._capture.trace.additions import Hit
 from leakscope._capture.trace.storing_line import GrowingPath, StoreFinder
-from leakscope._capture.trace.tracer import Tracer
 from leakscope._model.records import Store
+
+if TYPE_CHECKING:  # a signal's handler may close the scope while this is half imported
+    from leakscope._capture.trace.tracer import Tracer
 
 
 class Blamed(NamedTuple):
