@@ -52,7 +52,7 @@ class Caching(torch.utils.data.Dataset):
 def workers():
     dataset = Caching()
     with watch("workers"):
-        for _ in DataLoader(dataset, num_workers=1):
+        for _ in DataLoader(dataset, num_workers=1, multiprocessing_context="fork"):
             time.sleep(0.01)
 
 def calls():

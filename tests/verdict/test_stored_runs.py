@@ -64,3 +64,10 @@ def test_a_trial(path):
 @stored("first_release".__eq__)
 def test_a_trial_that_the_first_release_recorded_is_not_judged_wrongly(path):
     assert report_on(path)["verdict"] in (*TRIALS[name_of(path)]["verdict"], "inconclusive")
+
+
+def test_a_chain_in_another_thread_is_not_made_afresh():
+    """As Python 3.14 recorded `hidden = hidden.tanh()` on 64 KiB, once a step."""
+    (finding,) = report_on(TESTS / "verdict/thread_chain.leaks.xz")["findings"]
+    assert finding["holder"] == "hidden"
+    assert finding["bytes_per_step"] == pytest.approx(65536, rel=0.03)

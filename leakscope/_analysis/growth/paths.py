@@ -152,6 +152,7 @@ def _qualify(history: History, growth: Growth, root: int) -> None:
     rises = [n for n, a, b in zip(since, totals, totals[1:], strict=False) if b > a]
     new_calls = len(rises) > 1 and all(root in history.snapshots[n].new_calls for n in rises)
     chained = any(h.graph is not None and h.graph.chained for h in growth.holdings)
+    chained = chained or _outlasts_snapshots(history, growth, last)
     growth.in_tail = since.start >= history.in_steps
     # A graph that reaches back into no earlier step was made in this one, whatever line stored it.
     unfed = growth.store is None or (growth.has_graph and not growth.in_tail)
@@ -168,6 +169,16 @@ def _qualify(history: History, growth: Growth, root: int) -> None:
         growth.let_go = running != [True, False]  # else it died with the loop's function
         if growth.let_go and growth.path in history.between and growth.in_tail:
             growth.shape = GIVEN_BACK  # as after each earlier validation
+
+
+def _outlasts_snapshots(history: History, growth: Growth, last: int) -> bool:
+    """Another thread's nodes have no dates, but a chain has more than were made since last time."""
+    if not history.snapshots[last].other_threads:
+        return False
+    graphs = (h.graph for n in range(last + 1) for h in history.at(n, [growth.path]) if h.graph)
+    nodes = {graph.newest: graph.nodes for graph in graphs if graph.newest is not None}
+    numbers = list(nodes)[-2:]
+    return len(numbers) == 2 and 0 < numbers[1] - numbers[0] < nodes[numbers[1]] - 1
 
 
 def _lengths(history: History, path: int) -> tuple[list[int], int | None] | None:

@@ -51,7 +51,7 @@ def _growing_orphans(run: Run, gain: Gain) -> Orphans | None:
         """Between any two, since a collection may come between them."""
         points = [(step, groups[step].bytes if step in groups else 0) for step in steps]
         pairs = combinations(points if len(points) > 1 else [(-1, 0), *points], 2)
-        return max((b - a) / (y - x) for (x, a), (y, b) in pairs)
+        return max((b - a) / max(1, y - x) for (x, a), (y, b) in pairs)
 
     # A cycle need only be part of it: what hangs from its graphs is counted as held in C++.
     named = [each for holder, each in series.items() if holder and rate(each) > gain.rate / 5]
