@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-APPLY = ("Save it as fix.patch, and run this where the job started:", "patch -p0 < fix.patch")
+APPLY = ("Save as fix.patch, then in the job's folder:", "patch -p0 < fix.patch")
 _KINDS = {"+": "added", "-": "removed", " ": "context", "@": "hunk"}
 
 
