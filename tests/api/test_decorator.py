@@ -83,7 +83,7 @@ def test_each_call_is_a_step(name, leak):
         assert finding.holder.endswith("kept[*]")
         assert finding.stored_at.function == "work"
         assert finding.bytes_per_step == pytest.approx(N * 4, rel=0.05)
-        assert "/call" in str(report)
+        assert "per call" in str(report)
 
 
 def test_methods_of_every_kind():
