@@ -53,8 +53,7 @@ def main():
     os.chdir(request["cwd"])
     sys.path[0] = request["cwd"]
     signal.alarm(request["timeout"])
-    if request.get("quick_exit"):  # Python's last collections spend a second on torch's modules
-        atexit.register(gc.freeze)
+    atexit.register(gc.freeze)  # or Python's last collections spend a second on torch's modules
     if argv := request.get("argv"):
         if argv[0] == "-m":
             sys.argv = argv[1:]

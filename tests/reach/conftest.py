@@ -44,7 +44,7 @@ def watch(shell, request):
         words = ["run", "-o", "report.json", "-o", "run.leaks", *map(str, words)]
         if forked:
             forker = request.getfixturevalue("forker")
-            done = forker.run(shell.folder, argv=["-m", "leakscope", *words], quick_exit=True)
+            done = forker.run(shell.folder, argv=["-m", "leakscope", *words])
         else:
             done = shell.leakscope(*words, **options)
         assert "leakscope: warning" not in done.stderr

@@ -144,7 +144,7 @@ def test_ranks_that_are_given_one_name_each_keep_a_run_file(shell, forker, watch
     """
     shell.write("rank.py", source)
     for words in ([f"{variables}=0", "leaky"], [f"{variables}=1"]):
-        forker.run(shell.folder, argv=["rank.py", *words], quick_exit=True).check_returncode()
+        forker.run(shell.folder, argv=["rank.py", *words]).check_returncode()
     report = _ranks.load_runs([shell.folder / "job"]).to_dict()
     assert (report["ranks"], report["findings"][0]["ranks"]) == ([0, 1], [0])
 

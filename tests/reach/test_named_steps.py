@@ -27,9 +27,7 @@ def run(forker, tmp_path):
     (tmp_path / "consumer.py").write_text(CONSUMER)
 
     def run(*words):
-        done = forker.run(
-            tmp_path, argv=["-m", "leakscope", "run", "-o", "r.json", *words], quick_exit=True
-        )
+        done = forker.run(tmp_path, argv=["-m", "leakscope", "run", "-o", "r.json", *words])
         assert done.returncode == 0 and "warning" not in done.stderr, done.stderr
         return json.loads((tmp_path / "r.json").read_text())
 
