@@ -48,7 +48,7 @@ _TICK_SECONDS, _TICK_STEPS = 0.5, 512  # after them, a tick comes with whichever
 _FIRST_SIGN, _DANGER = MIB, 32 * MIB
 # Reading the resident size costs a fast step more than all else. After the eager steps, a size that
 # has not changed stands for a while, over steps too quick to touch more than a few megabytes.
-_LEVEL_SECONDS, _QUICK_STEP_SECONDS = 0.025, 0.004
+_LEVEL_SECONDS, _LEVEL_STEPS, _QUICK_STEP_SECONDS = 0.025, 24, 0.004
 _MOST_VOIDED = 256  # steps counted by a weak sign that a better sign may still undo
 _ON_TICK = methodcaller("on_tick")
 
@@ -182,6 +182,7 @@ class Recorder:
                 self._schedule.restart()
                 self._cycle.restart()
                 self.append(Mark(0, "restart"))
+                self._notices.clear()
             elif self.step:  # training has begun at last, as it does after a replay buffer fills
                 self._schedule.reopen(self.step)
                 self._tick_step = 0
@@ -224,7 +225,7 @@ class Recorder:
                 rows = self.rows
                 # The user's step leaves the caches cold, so each Python call costs microseconds.
                 rss, took, self._step_ended = self._rss, now - self._step_ended, now
-                if now >= self._rss_time or took >= _QUICK_STEP_SECONDS:
+                if now >= self._rss_time or took >= _QUICK_STEP_SECONDS or not step % _LEVEL_STEPS:
                     before, rss = rss, rows.host.rss()
                     level = rss == before and step >= _EAGER_STEPS
                     self._rss, self._rss_time = rss, now + _LEVEL_SECONDS * level

@@ -81,6 +81,8 @@ class Run:
         elif isinstance(record, core.Mark) and record.kind == "restart":
             for kind in (core.Row, core.Snapshot, core.Census, core.Mark, Levels):
                 self._records[kind].clear()
+            notices = self.all(core.Notice)  # the clock's snapshots are taken beside the program
+            notices[:] = [notice for notice in notices if notice.kind != "other-threads"]
         self._records[type(record)].append(record)
 
     def all(self, kind: type[R]) -> list[R]:

@@ -76,7 +76,8 @@ def test_a_returning_function_is_walked_and_its_variables_then_die_at_once():
         return (lambda: weakref.ref(kept[0]))()
 
     with leakscope.watch(out=None, quiet=True) as scope:
-        assert main(scope)() is None
+        first = main(scope)
+        assert first() is None  # a trace that is under way lets go with the next line
     assert scope.report.to_dict()["to_settle"].startswith("kept[*] began to grow")
     assert scope.report.accounts["cpu"].open == pytest.approx(9 * 32768, rel=0.05)
 

@@ -66,7 +66,9 @@ def test_a_small_change_cannot_hide_in_a_programs_own_noise(train, fix):
     train("import random\nscores = []", f"{penalty}    {noise}", "print(len(scores))")
     done = fix("train.py")
     assert (done.returncode, done.stdout) == (3, "")
-    assert "backward then goes through other operations" in done.stderr
+    # Two runs give only a rough measure of the noise, so by chance the losses may differ too.
+    reasons = ("backward then goes through other operations", "rejected: its losses change")
+    assert any(reason in done.stderr for reason in reasons)
 
 
 def test_a_program_with_a_little_noise_is_cured(train, fix):

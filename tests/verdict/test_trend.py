@@ -175,3 +175,9 @@ def test_a_cache_that_fills_ever_more_slowly_is_not_accused(gaps):
 def test_a_look_just_after_a_long_gap_does_not_make_its_growth_a_lump():
     steps = [1, 2, 3, 4, 16, 64, 158, 159, 250, 251]
     assert trend.judge(steps, [0, 0, 0, 0, 0, 0, 28, 29, 120, 120]).shape == GROWING
+
+
+def test_what_the_last_long_gap_gained_has_not_settled_until_it_has_rested():
+    steps, values = [1000, 2000, 4000, 8000, 15000], [0, 0, 0, 0, 300]
+    assert trend.judge([*steps, 15001], [*values, 300]).shape == UNKNOWN
+    assert trend.judge([*steps, 15001, 20000], [*values, 300, 300]).shape == SETTLED

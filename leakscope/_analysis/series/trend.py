@@ -55,21 +55,27 @@ def judge(steps: Steps, values: Values, noise: float = 0.0) -> Trend:
     """`noise` is a rate: changes slower than that many units a step count as none."""
     if len(steps) < 2 or max(values) == min(values):
         return Trend(SETTLED)
-    values, lump = _without_lump(steps, values)
+    whole, (values, lump) = values, _without_lump(steps, values)
     floor = list(accumulate(values[::-1], min))[::-1]
     quarter = bisect_right(steps, steps[0] + (steps[-1] - steps[0]) / 4) - 1
     recent = max(0, min(quarter, len(steps) - _FEWEST_RECENT))
     lows = list(accumulate(values, min))
     tooth = max(values[n] - max(lows[n], floor[n]) for n in range(recent, len(steps)))
-    climb = _judge_floor(steps, floor, noise, tooth) or Trend(
-        SETTLED, 0.0, max(0, lump - 1), bool(lump)
-    )
+    climb = _judge_floor(steps, floor, noise, tooth) or _judge_lump(steps, whole, lump)
     falls = [n for n in range(1, len(steps)) if values[n - 1] - values[n] > _FALL * tooth > 0]
     if not falls or values[-1] - values[falls[-1]] > _BEYOND * tooth:
         return climb
     teeth = _judge_teeth(steps, values, falls, tooth, noise)
     beyond = climb.growing and values[-1] - floor[recent] > _BEYOND * tooth
     return climb if beyond and teeth.shape == UNKNOWN else teeth
+
+
+def _judge_lump(steps: Steps, values: Values, at: int) -> Trend:
+    """What a long gap gained may be a climb that began late, unless it was then seen to rest."""
+    gap = steps[at] - steps[at - 1] if at else 0
+    if gap > _QUIET_STEPS > steps[-1] - steps[at]:
+        return Trend(UNKNOWN, (values[at] - values[at - 1]) / gap, at - 1, 1)
+    return Trend(SETTLED, 0.0, max(0, at - 1), bool(at))
 
 
 def _judge_floor(steps: Steps, floor: Values, noise: float, tooth: float = 0) -> Trend | None:

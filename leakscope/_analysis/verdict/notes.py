@@ -38,8 +38,11 @@ def _say(kind: str, text: str, gain: Gain, limit: int = 0) -> Note:
     return Note(kind, text.format(what=what, pace=pace, device=gain.device, **sizes), holder)
 
 
-def note_on(entry: Entry) -> Note | None:
+def note_on(entry: Entry, leaking: int) -> Note | None:
+    """`leaking` is what the leaks on its device hold. A lump beside them may be a part of them."""
     gain, row = entry.gain, entry.exemption
+    if entry.column != OPEN and gain.rises == 1 and 0 < 10 * gain.bytes < leaking:
+        return None
     if row is not None and row.text:
         small = row.name == "small-growth"
         steady = (

@@ -31,8 +31,14 @@ _WAITS = frozenset({
     "sleep", "wait", "acquire", "__enter__", "join", "get", "poll", "accept", "recv",
     "recv_into", "read", "readline", "readinto", "input",
 })  # fmt: skip
-# Progress bars, and the thread that pins a loader's batches, touch no tensor that the loop has.
+# Progress bars, a notebook's own threads, and the thread that pins a loader's batches, touch no
+# tensor that the loop has.
 _BYSTANDERS = (
+    "ipykernel.",
+    "IPython.",
+    "decorator.",
+    "tornado.",
+    "zmq.",
     "tqdm.",
     "rich.",
     "torch.utils.data._utils.pin_memory.",
