@@ -73,13 +73,13 @@ def test_a_returning_function_is_walked_and_its_variables_then_die_at_once():
         for step in range(100):
             scope.step()
             kept += [torch.ones(4096)] * (step > 90) and [torch.ones(8192)]
+        kept += [torch.ones(8192) for _ in range(4)]
         return (lambda: weakref.ref(kept[0]))()
 
     with leakscope.watch(out=None, quiet=True) as scope:
-        first = main(scope)
-        assert first() is None  # a trace that is under way lets go with the next line
+        assert main(scope)() is None
     assert scope.report.to_dict()["to_settle"].startswith("kept[*] began to grow")
-    assert scope.report.accounts["cpu"].open == pytest.approx(9 * 32768, rel=0.05)
+    assert scope.report.accounts["cpu"].open == pytest.approx(13 * 32768, rel=0.05)
 
 
 @pytest.mark.isolated

@@ -71,3 +71,8 @@ def test_a_chain_in_another_thread_is_not_made_afresh():
     (finding,) = report_on(TESTS / "verdict/thread_chain.leaks.xz")["findings"]
     assert finding["holder"] == "hidden"
     assert finding["bytes_per_step"] == pytest.approx(65536, rel=0.03)
+
+
+def test_requests_in_flight_at_the_last_snapshots_are_no_second_leak():
+    report = report_on(TESTS / "verdict/requests_in_flight.leaks.xz")
+    assert [finding["holder"] for finding in report["findings"]] == ["app.kept[*]"]

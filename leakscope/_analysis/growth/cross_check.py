@@ -45,7 +45,7 @@ def reconcile(growths: list[Growth], counter: DeviceCounter) -> list[Gain]:
             values = [v + growth.gained(device, s) for s, v in zip(steps, values, strict=True)]
     rising = [growth for growth in rising if not growth.references]
     steady = [growth for growth in rising if growth.shape == GROWING and not growth.stopped]
-    rest = _unattributed(counter, steps, values)
+    rest = _unattributed(counter, steps, values, steady)
     if counter.precise and steady:
         start = bisect_left(steps, max(steady, key=lambda g: g.rates[device]).first_step)
         gap = trend.slope(steps[start:], values[start:]) * (
@@ -69,11 +69,19 @@ def _small_objects_rate(counter: DeviceCounter) -> float:
     return max(0.0, trend.slope(small.steps, small.values))
 
 
-def _unattributed(counter: DeviceCounter, steps: list[int], values: list[int]) -> Gain:
-    """It also rises where the walk shrinks, so the counter itself must have gained as much."""
+def _unattributed(
+    counter: DeviceCounter, steps: list[int], values: list[int], steady: list[Growth]
+) -> Gain:
+    """It also rises where the walk shrinks, so the counter itself must have gained as much.
+
+    So it does where a snapshot meets requests in flight, which the counter's floors leave out.
+    """
     rest = of_series(counter.history, UNATTRIBUTED, counter.device, steps, values)
     shown = next((step for step in steps if step >= rest.first_step), 0)
-    if rest.rises >= trend.FEWEST_RISES and trend.slope(*counter.floors(shown)) < rest.rate / 2:
+    at, floors = counter.floors(shown)
+    for growth in steady if counted(counter.history.run) == REQUEST else ():
+        floors = [v - growth.gained(counter.device, s) for s, v in zip(at, floors, strict=True)]
+    if rest.rises >= trend.FEWEST_RISES and trend.slope(at, floors) < rest.rate / 2:
         rest.shape = GIVEN_BACK
     elif rest.shape == UNKNOWN:
         lowest = min(counter.floors(rest.first_step - 1)[1], default=0)
