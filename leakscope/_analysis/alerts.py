@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from itertools import pairwise
+from itertools import groupby, pairwise
 
 from leakscope._analysis.kinds import KINDS
 from leakscope._analysis.kinds.graphs import GROWING_GRAPH
@@ -43,12 +43,18 @@ def worth_announcing(
                 and epoch_steps_left != 0
                 and not saw_epoch_end(run, finding.first_step)
             )
-            rises = sum(after > before for (_, before), (_, after) in pairwise(finding.curve))
-            waits |= kind.by_design and rises < _FEWEST_RISES
+            waits |= kind.by_design and _rises(finding) < _FEWEST_RISES
             horizon = epoch_steps_left or horizon
         if not waits or (finding.steps_left is not None and finding.steps_left < horizon):
             return finding
     return None
+
+
+def _rises(finding: Finding) -> int:
+    """After a single pause the count begins again: a cache may fill once for each task."""
+    rose = (after > before for (_, before), (_, after) in pairwise(finding.curve))
+    spells = [len(list(spell)) for rising, spell in groupby(rose) if rising]
+    return spells[1] if len(spells) == 2 else sum(spells)
 
 
 def _may_be_one_pass(run: Run, finding: Finding) -> bool:

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+from leakscope._analysis.alerts import worth_announcing
 from leakscope._analysis.diagnose import diagnose
 from leakscope._render.data import report_dict
 from leakscope._runfile import parse_run
@@ -76,3 +77,14 @@ def test_a_chain_in_another_thread_is_not_made_afresh():
 def test_requests_in_flight_at_the_last_snapshots_are_no_second_leak():
     report = report_on(TESTS / "verdict/requests_in_flight.leaks.xz")
     assert [finding["holder"] for finding in report["findings"]] == ["app.kept[*]"]
+
+
+def test_a_cache_that_begins_to_fill_again_raises_no_alert():
+    text = lzma.decompress((TESTS / "verdict/runs/verdict/cache_fills_twice.leaks.xz").read_bytes())
+    lines, accused = text.splitlines(keepends=True), 0
+    for end in (n + 1 for n, line in enumerate(lines) if b'"Snapshot"' in line[:40].title()):
+        run = parse_run(io.BytesIO(b"".join(lines[:end])), "the run so far")
+        diagnosis = diagnose(run)
+        accused += run.steps >= 17 and bool(diagnosis.findings)
+        assert run.steps < 17 or worth_announcing(run, diagnosis, 0) is None
+    assert accused

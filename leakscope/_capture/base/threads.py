@@ -59,6 +59,13 @@ def alone() -> bool:
     return len(sys._current_frames()) == 1
 
 
+def in_program() -> bool:
+    """Whether another thread is inside the program, though it may be waiting at this moment."""
+    others = (frame for thread, frame in sys._current_frames().items() if thread != get_ident())
+    packages = (_package(frame) for innermost in others for frame in _stack(innermost))
+    return not all(_is_harmless(each) or each.startswith("leakscope.") for each in packages)
+
+
 def unless(hazard: int, action: Callable[[Any], Any], subject: object) -> Any:
     """`action(subject)`, or REFUSED if another thread is doing that. `action` must be written in C.
 
@@ -116,8 +123,11 @@ def _doing(innermost: FrameType, code: CodeType, offset: int) -> int:
     unknown = _is_standard(packages[0]) and code.co_name in _CALLS_ANYTHING
     if unknown or "detach_" in names or "getattr" in names:
         return doing | WORK | DETACHING
-    harmless = all(_is_standard(each) or each.startswith(_BYSTANDERS) for each in packages)
-    return doing if harmless else doing | WORK
+    return doing if all(map(_is_harmless, packages)) else doing | WORK
+
+
+def _is_harmless(package: str) -> bool:
+    return _is_standard(package) or package.startswith(_BYSTANDERS)
 
 
 def _stack(frame: FrameType | None) -> Iterator[FrameType]:

@@ -71,7 +71,9 @@ class HeapGauge:
         host = self._rows.host
         if (heap := host.heap()) is None:
             return None
-        working = threads.unless(threads.WORK, bool, None) is threads.REFUSED
+        working = (
+            threads.in_program() or threads.unless(threads.WORK, bool, None) is threads.REFUSED
+        )
         heap -= sys.getsizeof(self._journal.content)
         others = process_time() - thread_time()
         return Level(heap, host.small_objects, working, others, host.rss() - host.malloc_free)
