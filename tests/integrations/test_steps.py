@@ -11,6 +11,8 @@ from torch.utils.data import DataLoader
 
 import leakscope
 
+pytestmark = pytest.mark.isolated
+
 
 def watched():
     return leakscope.watch(out=None, quiet=True, snapshot_every=10_000)

@@ -88,3 +88,7 @@ def test_a_cache_that_begins_to_fill_again_raises_no_alert():
         accused += run.steps >= 17 and bool(diagnosis.findings)
         assert run.steps < 17 or worth_announcing(run, diagnosis, 0) is None
     assert accused
+
+
+def test_a_climb_that_other_threads_tensors_could_make_is_not_accused():
+    assert report_on(TESTS / "verdict/threads_in_flight.leaks.xz")["verdict"] != "leak"

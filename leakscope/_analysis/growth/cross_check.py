@@ -26,6 +26,7 @@ _SMALL_OBJECTS_DOUBT = 2
 _FEWEST_STEPS = 10  # before them, growth with no holder is as likely a library's warm-up
 # A server's first requests also start its threads and connections, which come and go.
 _FEWEST_REQUESTS, _SERVER_WARM_UP = 200, 64 * MIB
+_CLEAR_OF_NOISE = 8  # times all its falls, where other threads' tensors come and go
 
 
 def reconcile(growths: list[Growth], counter: DeviceCounter) -> list[Gain]:
@@ -86,9 +87,14 @@ def _unattributed(
     elif rest.shape == UNKNOWN:
         lowest = min(counter.floors(rest.first_step - 1)[1], default=0)
         rest.bytes = max(0, min(rest.bytes, counter.level(counter.end) - lowest))
-    elif rest.shape == GROWING and _may_be_warm_up(rest):
+    elif rest.shape == GROWING and (_may_be_warm_up(rest) or _may_be_in_flight(rest)):
         rest.shape = UNKNOWN
     return rest
+
+
+def _may_be_in_flight(rest: Gain) -> bool:
+    beside_threads = any(snapshot.other_threads for snapshot in rest.history.snapshots)
+    return beside_threads and rest.bytes < _CLEAR_OF_NOISE * rest.fell
 
 
 def _may_be_warm_up(rest: Gain) -> bool:
