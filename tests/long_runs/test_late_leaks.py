@@ -44,7 +44,9 @@ def test_late_tensors_that_are_let_go_are_no_leak(most_kept):
             if step >= 20_000:
                 kept.append(torch.ones(N))
                 del kept[:-most_kept]
-    assert scope.report.verdict == "clean", scope.report
+    # No snapshot need have seen the longer window after it was full.
+    allowed = ("clean",) if most_kept == 1 else ("clean", "inconclusive")
+    assert scope.report.verdict in allowed, scope.report
 
 
 def test_a_million_steps_stay_small_and_keep_their_peak():

@@ -181,3 +181,9 @@ def test_what_the_last_long_gap_gained_has_not_settled_until_it_has_rested():
     steps, values = [1000, 2000, 4000, 8000, 15000], [0, 0, 0, 0, 300]
     assert trend.judge([*steps, 15001], [*values, 300]).shape == UNKNOWN
     assert trend.judge([*steps, 15001, 20000], [*values, 300, 300]).shape == SETTLED
+
+
+def test_a_window_that_fills_late_in_a_long_run_is_not_accused():
+    steps = [4096, 8192, 16384, 20016, 20022, 20023, 20033, 20300]
+    assert not trend.judge(steps, [0, 0, 0, 16, 22, 23, 33, 40]).growing
+    assert trend.judge(steps, [0, 0, 0, 16, 22, 23, 33, 300]).growing

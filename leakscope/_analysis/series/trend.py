@@ -178,9 +178,8 @@ def _judge_rises(steps: Steps, floor: Values, rises: list[int], tooth: float) ->
     )
     steady = len(earlier) > 1 and min(earlier) > (1 - _STEADY) * max(earlier)
     idle = (steps[last] - steps[last - 1]) * (1 - newest / earlier[0]) if steady else 0
-    stopped = idle > max(
-        _QUIET_SHARE * span, _QUIET_PAUSES * closest
-    )  # between the last two points
+    seen = steps[last] - steps[first]  # it may have begun at the very end of the first gap
+    stopped = idle > max(_QUIET_SHARE * seen, _QUIET_PAUSES * closest)  # in the last gap
     return found if stopped else replace(found, shape=GROWING)
 
 
