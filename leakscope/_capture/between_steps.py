@@ -84,8 +84,7 @@ class BetweenSteps:
     def _last_look(self, seconds: float, innermost: FrameType, returning: list[Variables]) -> None:
         step, frames = self._recording.step, self._recording.user_code.frames(innermost)
         missed = not step or self._seen_at != (step, self._interludes.batches(step))
-        looked = self._look(seconds, frames, returning, missed) is not None
-        if looked or self._cycle.follow_up.tracing:  # a trace would keep the variables alive
+        if self._look(seconds, frames, returning, missed) is not None:
             self._attempt("tracing", self._cycle.follow_up.conclude)
 
     def _look(
