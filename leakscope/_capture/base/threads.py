@@ -61,8 +61,9 @@ def alone() -> bool:
 
 def in_program() -> bool:
     """Whether another thread is inside the program, though it may be waiting at this moment."""
-    others = (frame for thread, frame in sys._current_frames().items() if thread != get_ident())
-    packages = (_package(frame) for innermost in others for frame in _stack(innermost))
+    stacks = sys._current_frames()
+    del stacks[get_ident()]  # this frame would hold itself, and with it the program's variables
+    packages = [_package(frame) for innermost in stacks.values() for frame in _stack(innermost)]
     return not all(_is_harmless(each) or each.startswith("leakscope.") for each in packages)
 
 
