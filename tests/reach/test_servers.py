@@ -103,3 +103,19 @@ def test_two_kibibytes_a_request_are_found(shell, server):
 def test_requests_in_flight_are_not_growth(shell, server):
     report = serve(shell, server, leaky=False)
     assert (report["verdict"], report["steps"]) == ("clean", REQUESTS), report["to_settle"]
+
+
+def test_a_request_counts_once_after_another_library_has_wrapped_our_wrapper():
+    source = """if True:
+        import leakscope
+        from gunicorn.workers.sync import SyncWorker
+        SyncWorker.handle_request = lambda self: None
+        with leakscope.watch(out=None, quiet=True):
+            ours = SyncWorker.handle_request
+            SyncWorker.handle_request = lambda self: ours(self)
+        with leakscope.watch(out=None, quiet=True) as scope:
+            for _ in range(5):
+                SyncWorker.handle_request(None)
+        print(scope.report.step_unit, scope.report.to_dict()["steps"])"""
+    done = subprocess.run([sys.executable, "-c", source], capture_output=True, text=True)
+    assert done.stdout == "request 5\n", done.stderr

@@ -124,17 +124,18 @@ BARRIER = (
     "Recorder.fail",
     "Barrier.attempt",
     "Barrier.fail",
-    "MethodPatch._tell",
+    "SharedPatch.tell",
     "_Signs._passing",  # a hook that only sets a flag, and so has no barrier
 )
 REMOVERS = (
     "BackwardPasses.close",
     "Stores.close",
-    "MethodPatch.remove",
+    "SharedPatch.remove",
     "Recorder.close",
     "Sensors.close",
     "StepDetector.close",
-    "_Patch.remove",
+    "SharedPatch._uninstall",
+    "_Patch._uninstall",
     "StepHook.remove",
     "FollowUp.stop",
     "Tracer.stop",

@@ -1,7 +1,8 @@
-"""A wrapper round one of torch's methods, shared by all open scopes."""
+"""Wrappers round a library's methods, shared by all open scopes."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import threading
@@ -11,44 +12,74 @@ from typing import Any
 from leakscope._capture.base.torch_private import set_eval_frame, uncompiled
 
 Tell = Callable[[str, object], None]
+_lock = threading.RLock()
 
 
-class MethodPatch:
-    def __init__(self, owner: type, name: str, wrap: Callable[[Any, Tell], Any]) -> None:
-        """`wrap` gets the method, and a function that calls a method of every listener."""
-        self._owner, self._name, self._wrap = owner, name, wrap
+class SharedPatch:
+    """It is in place from the first listener's coming to the last one's going."""
+
+    def __init__(self) -> None:
         self._listeners: tuple[Any, ...] = ()
-        self._installed: Any = None
-        self._lock = lock = threading.RLock()
-        if hasattr(os, "register_at_fork"):  # a child must not inherit it from another thread
-            os.register_at_fork(
-                before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release
-            )
+        self._wrappers: dict[tuple[type, str], Any] = {}
 
     def add(self, listener: object) -> None:
-        with self._lock:
+        with _lock:
             self._listeners += (listener,)
-            if self._installed is None:
-                original = getattr(self._owner, self._name)
-                wrapper = uncompiled(self._wrap(original, self._tell))
-                self._installed = functools.wraps(original)(wrapper)
-                setattr(self._owner, self._name, self._installed)
+            if len(self._listeners) == 1:
+                self._install()
 
     def remove(self, listener: object) -> None:
-        with self._lock:
+        with _lock:
             self._listeners = tuple(other for other in self._listeners if other is not listener)
-            if not self._listeners and getattr(self._owner, self._name) is self._installed:
-                setattr(self._owner, self._name, self._installed.__wrapped__)
-                self._installed = None
+            if not self._listeners:
+                self._uninstall()
 
     @uncompiled
-    def _tell(self, event: str, subject: object) -> None:
+    def tell(self, event: str, *subjects: object) -> None:
+        """Call the method of that name of every listener."""
         compiler = set_eval_frame(None)
         try:
             for listener in self._listeners:
                 try:
-                    getattr(listener, event)(subject)
+                    getattr(listener, event)(*subjects)
                 except Exception as error:
                     listener.fail(error)
         finally:
             set_eval_frame(compiler)
+
+    def _install(self) -> None:
+        raise NotImplementedError
+
+    def _replace(self, owner: type, name: str, wrap: Callable[[Any], Any]) -> None:
+        if (owner, name) not in self._wrappers:
+            original = getattr(owner, name)
+            wrapper = self._wrappers[owner, name] = functools.wraps(original)(wrap(original))
+            setattr(owner, name, wrapper)
+
+    def _uninstall(self) -> None:
+        """A wrapper that someone else has wrapped stays, and serves the next listener."""
+        for (owner, name), wrapper in list(self._wrappers.items()):
+            if getattr(owner, name) is wrapper:
+                setattr(owner, name, wrapper.__wrapped__)
+                del self._wrappers[owner, name]
+
+
+class MethodPatch(SharedPatch):
+    def __init__(self, owner: type, name: str, wrap: Callable[[Any, Tell], Any]) -> None:
+        """`wrap` gets the method, and `tell`."""
+        super().__init__()
+        self._owner, self._name, self._wrap = owner, name, wrap
+
+    def _install(self) -> None:
+        self._replace(self._owner, self._name, lambda old: uncompiled(self._wrap(old, self.tell)))
+
+
+def _after_fork() -> None:
+    with contextlib.suppress(RuntimeError):  # `attach` may import us in the middle of a fork
+        _lock.release()
+
+
+if hasattr(os, "register_at_fork"):  # a child must not inherit the lock from another thread
+    os.register_at_fork(
+        before=_lock.acquire, after_in_parent=_after_fork, after_in_child=_after_fork
+    )

@@ -6,13 +6,13 @@ work of ours begins. Under other servers the framework's stands in.
 
 from __future__ import annotations
 
-import functools
 import inspect
 from collections.abc import Callable
 from contextvars import ContextVar
 from types import ModuleType
-from typing import Any, Protocol
+from typing import Any
 
+from leakscope._capture.steps.method_patch import SharedPatch
 from leakscope._imports import ImportWatcher
 
 _SERVERS = {
@@ -27,12 +27,6 @@ _FRAMEWORKS = {
     "flask.app": "Flask.wsgi_app",
 }
 _current: ContextVar[_Request | None] = ContextVar("leakscope_request", default=None)
-
-
-class RequestListener(Protocol):
-    def before_request(self) -> None: ...
-    def after_request(self) -> None: ...
-    def fail(self, error: Exception) -> None: ...
 
 
 class _Request:
@@ -56,50 +50,34 @@ class _Request:
             self._patch.tell("after_request")
 
 
-class _Patch:
-    """The wrappers, shared by all open scopes."""
+class _Patch(SharedPatch):
+    """Its listeners have `before_request` and `after_request`."""
 
     def __init__(self) -> None:
+        super().__init__()
         self.in_flight: set[_Request] = set()
-        self._listeners: tuple[RequestListener, ...] = ()
         self._imports: ImportWatcher | None = None
-        self._installed: list[tuple[type, str, Any]] = []
-
-    def add(self, listener: RequestListener) -> None:
-        self._listeners += (listener,)
-        if self._imports is None:
-            self._imports = ImportWatcher(dict.fromkeys([*_SERVERS, *_FRAMEWORKS], self._install))
-            self._imports.install()
-
-    def remove(self, listener: RequestListener) -> None:
-        self._listeners = tuple(other for other in self._listeners if other is not listener)
-        if not self._listeners and (imports := self._imports) is not None:
-            self._imports = None
-            imports.remove()
-            while self._installed:
-                owner, name, wrapper = self._installed.pop()
-                if id(vars(owner).get(name)) == id(wrapper):
-                    setattr(owner, name, wrapper.__wrapped__)
 
     def is_serving(self) -> bool:
         """Whether this thread or task is inside a request."""
         return _current.get() in self.in_flight
 
-    def tell(self, event: str) -> None:
-        for listener in self._listeners:
-            try:
-                getattr(listener, event)()
-            except Exception as error:
-                listener.fail(error)
+    def _install(self) -> None:
+        self._imports = ImportWatcher(dict.fromkeys([*_SERVERS, *_FRAMEWORKS], self._imported))
+        self._imports.install()
 
-    def _install(self, module: ModuleType) -> None:
+    def _uninstall(self) -> None:
+        imports, self._imports = self._imports, None
+        if imports is not None:
+            imports.remove()
+        super()._uninstall()
+
+    def _imported(self, module: ModuleType) -> None:
         in_server = module.__name__ in _SERVERS
         class_name, name = (_SERVERS | _FRAMEWORKS)[module.__name__].split(".")
         owner: Any = getattr(module, class_name, None)
-        if inspect.isfunction(original := getattr(owner, name, None)):
-            wrapper = functools.wraps(original)(self._wrap(original, in_server))
-            setattr(owner, name, wrapper)
-            self._installed.append((owner, name, wrapper))
+        if inspect.isfunction(getattr(owner, name, None)):
+            self._replace(owner, name, lambda original: self._wrap(original, in_server))
 
     def _wrap(self, original: Callable[..., Any], in_server: bool) -> Callable[..., Any]:
         def handle(*args: Any, **kwargs: Any) -> Any:
