@@ -43,7 +43,7 @@ _REASONS = {
     "other-process": "something else held the memory",
     "never-fitted": "the job never fitted",
 }
-_UNPROVED = "The patch is not yet proved: leakscope fix SCRIPT proves it."
+_UNPROVED = "The patch is not yet proved: to prove it, start your program with leakscope fix."
 _MOST_HOLDERS = 4
 _MOST_SPANS = 12
 
