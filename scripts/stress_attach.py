@@ -93,7 +93,9 @@ def main():
         ):
             for _ in range(each):
                 report, _ = attach(one.pid, SECONDS, chance.randint(1, 30), out=None)
-                assert report.to_dict()["steps"], str(report)
+                found = report.to_dict()
+                assert found["steps"], str(report)
+                assert [each["pid"] for each in found["processes"]] == [one.pid], str(report)
                 assert not any(note.kind == "internal-error" for note in report.notes), str(report)
                 one.check_as_it_was()
         done += each

@@ -33,11 +33,13 @@ def in_main_thread(work: Callable[[], object]) -> None:
     api["Py_AddPendingCall"](api["PyObject_Not"], call)
 
 
-def enter(folder: str) -> None:
-    in_main_thread(lambda: _uncompiled(folder))
+def enter(folder: str, pid: int) -> None:
+    in_main_thread(lambda: _uncompiled(folder, pid))
 
 
-def _uncompiled(folder: str) -> None:
+def _uncompiled(folder: str, pid: int) -> None:
+    if os.getpid() != pid:  # a fork inherits the calls that are pending
+        return
     dynamo = sys.modules.get("torch._C._dynamo.eval_frame")  # absent while torch is imported
     set_eval_frame = getattr(dynamo, "set_eval_frame", id)
     compiler = set_eval_frame(None)
@@ -72,7 +74,7 @@ def _take_orders(folder: str) -> None:
 
 def _enter_later(folder: str) -> None:
     time.sleep(_RETRY_SECONDS)
-    enter(folder)
+    enter(folder, os.getpid())
 
 
 def _is_loading(frame: FrameType) -> bool:

@@ -127,7 +127,7 @@ def _wait(visits: list[Visit], done: Callable[[Visit], bool], seconds: float = m
 
 
 def _unwatched(visits: list[Visit]) -> Iterable[Notice]:
-    """One that sleeps needs no watching: a launcher, or the idle workers of a pool or compiler."""
+    """One that has ended or sleeps needs no watching, like a launcher or a pool's idle worker."""
     for visit in visits:
-        if visit.refused and not visit.sleeps:
+        if visit.refused and visit.alive and not visit.sleeps:
             yield unwatched(visit.pid, visit.name, visit.refused)

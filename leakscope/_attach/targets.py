@@ -5,13 +5,16 @@ from __future__ import annotations
 import contextlib
 import os
 import re
+import time
 from pathlib import Path
 
 import psutil
 
 from leakscope._errors import LeakscopeError
+from leakscope._launch.children import has_torch
 
 _LOADER_WORKER = "pt_data_worker"  # torch's name for one; its owner measures it
+_SETTLING_SECONDS = 2  # a new fork looks like its parent until it takes a name, or execs
 _PYTHON = re.compile(rb"/(lib)?python[\d.]*t?(\.so[\d.]*)?( \(deleted\))?$", re.MULTILINE)
 
 
@@ -25,8 +28,8 @@ def find_targets(pid: int) -> list[psutil.Process]:
         process = psutil.Process(pid)
         if process.status() == psutil.STATUS_ZOMBIE:
             raise psutil.NoSuchProcess(pid)
-        maps = _maps(process)
-        targets = [process] * _has_torch(maps)
+        is_python = _PYTHON.search(Path(f"/proc/{pid}/maps").read_bytes())
+        targets = [process] * has_torch(pid)
         children = process.children(recursive=True)
     except (psutil.NoSuchProcess, FileNotFoundError, ProcessLookupError, OverflowError):
         raise refusal(pid, "there is no such process. Try pgrep -af python") from None
@@ -34,11 +37,12 @@ def find_targets(pid: int) -> list[psutil.Process]:
         raise refusal(pid, why_refused(pid)) from None
     for child in children:
         with contextlib.suppress(psutil.Error, OSError):
-            if child.pid != os.getpid() and child.name() != _LOADER_WORKER:
-                targets += [child] * _has_torch(_maps(child))
+            while _may_be_target(child) and _age(child) < _SETTLING_SECONDS:
+                time.sleep(0.02)
+            targets += [child] * _may_be_target(child)
     if targets:
         return targets
-    if _PYTHON.search(maps):
+    if is_python:
         raise refusal(pid, "neither it nor a child has imported torch. Try again once one has")
     raise refusal(pid, "it is not Python, and no child of it uses torch. Try pgrep -af python")
 
@@ -66,12 +70,19 @@ def why_refused(pid: int, yama: Path = Path("/proc/sys/kernel/yama/ptrace_scope"
     return "ptrace was refused. A container needs --cap-add SYS_PTRACE"
 
 
-def _maps(process: psutil.Process) -> bytes:
-    return Path(f"/proc/{process.pid}/maps").read_bytes()
+def own_pid(pid: int) -> int:
+    """The number by which it knows itself, which in a container is another."""
+    return int(_status(pid).get("NSpid", str(pid)).split()[-1])
 
 
-def _has_torch(maps: bytes) -> bool:
-    return b"libtorch_python" in maps
+def _may_be_target(child: psutil.Process) -> bool:
+    return child.pid != os.getpid() and child.name() != _LOADER_WORKER and has_torch(child.pid)
+
+
+def _age(process: psutil.Process) -> float:
+    """By the clock that began at boot, since the date of the boot is known only to a second."""
+    born = process.create_time() - psutil.boot_time()
+    return abs(time.clock_gettime(time.CLOCK_BOOTTIME) - born)
 
 
 def _status(pid: int) -> dict[str, str]:

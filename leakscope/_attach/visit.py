@@ -18,7 +18,7 @@ import psutil
 from leakscope._attach import bootstrap, injection
 from leakscope._attach.bootstrap import ANSWER, NOT_INSTALLED, ORDERS, SCRIPT
 from leakscope._attach.inside import RUN_FILE
-from leakscope._attach.targets import obstacle, why_refused
+from leakscope._attach.targets import obstacle, own_pid, why_refused
 from leakscope._errors import LeakscopeError
 from leakscope._launch.orders import Orders, script_of
 from leakscope._model.records import End
@@ -60,8 +60,8 @@ class Visit:
         except (psutil.AccessDenied, PermissionError):
             reason = why_refused(self.pid)
         except (psutil.Error, OSError) as error:
-            reason = f"cannot use its temporary folder ({error})" if self.alive else _ENDED
-        self.refused, self._called = reason, time.monotonic()
+            reason = f"cannot use its temporary folder ({error})"
+        self.refused, self._called = reason if self.alive else _ENDED, time.monotonic()
 
     def _inject(self, orders: Orders) -> None:
         # In a container, the target's folders are not ours.
@@ -71,7 +71,7 @@ class Visit:
         temporary = named if os.path.isabs(named) and (root / named[1:]).is_dir() else "/tmp"
         folder = self._folder = Path(tempfile.mkdtemp("", "leakscope-", root / temporary[1:]))
         theirs = os.path.join(temporary, folder.name)
-        source = f"{inspect.getsource(bootstrap)}\nenter({theirs!a})\n"
+        source = f"{inspect.getsource(bootstrap)}\nenter({theirs!a}, {own_pid(self.pid)})\n"
         owner = self.process.uids().effective
         for name, text in ((ORDERS, orders.dump()), (SCRIPT, source)):
             (folder / name).touch(0o600)

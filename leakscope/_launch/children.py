@@ -31,6 +31,7 @@ class Children:
     def __init__(self, orders: Orders) -> None:
         self.orders, self.options = orders, orders.options  # the first process's own
         self.files: list[Path] = []  # of those that are part of the report
+        self._running: list[Path] = []  # when they were settled
         self._with_torch: dict[int, Notice] = {}
 
     @classmethod
@@ -81,6 +82,7 @@ class Children:
                 blind = any(notice.kind == "internal-error" for notice in run.all(Notice))
                 busy = run.steps or run.running or run.last(Raised) or blind
                 (self.files if busy else idle).append(path)
+                self._running += [path] * run.running
         if keep_one and idle and not self.files:
             self.files.append(idle.pop())
         for path in idle:
@@ -96,12 +98,16 @@ class Children:
     def clean_up(self) -> None:
         """A process that outlives the job may still be writing there."""
         with contextlib.suppress(LeakscopeError):
-            if not any(read_run(path).running for path in self.files):
+            if not any(read_run(path).running for path in self._running):
                 shutil.rmtree(self.orders.scratch, ignore_errors=True)
 
 
 def unwatched(pid: int, name: str, reason: str) -> Notice:
     return Notice("unwatched", f"Process {pid} ({name}) was not watched: {reason}.", pid, name)
+
+
+def has_torch(pid: int) -> bool:
+    return b"libtorch_python" in Path(f"/proc/{pid}/maps").read_bytes()
 
 
 def _has_children() -> bool:
@@ -121,7 +127,7 @@ def _is_own_program_with_torch(process: psutil.Process) -> bool:
     ):
         return False
     forked = parent is not None and parent.cmdline() == words
-    return not forked and b"libtorch_python" in Path(f"/proc/{process.pid}/maps").read_bytes()
+    return not forked and has_torch(process.pid)
 
 
 def _reason(process: psutil.Process, job: str) -> str:

@@ -32,7 +32,7 @@ def follow() -> None:
         return
     orders = Orders.parse(os.environ[_boot.VARIABLE])
     if orders.only_first:
-        orders.scratch.mkdir(0o700, exist_ok=True)
+        orders.make_scratch()
         with contextlib.suppress(FileExistsError):
             orders.claim.mkdir()
             _watch(orders)
@@ -85,7 +85,7 @@ def _watch(orders: Orders) -> Scope | None:
         scope.close()
         if children or orders.by_rank:  # no supervisor will end it
             sys.exit(0)
-        orders.scratch.mkdir(0o700, exist_ok=True)
+        orders.make_scratch()
         orders.enough.touch()
         for action in after_enough:
             action()

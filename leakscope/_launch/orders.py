@@ -36,10 +36,13 @@ class Orders:
         """Made by a process that has taken `steps` steps."""
         return self.scratch / "enough"
 
+    def make_scratch(self) -> None:
+        self.scratch.mkdir(0o700, exist_ok=True)
+
     def excuse(self, reason: str) -> None:
         """Tell the first process why this one is not watched."""
         with contextlib.suppress(OSError):
-            self.scratch.mkdir(0o700, exist_ok=True)
+            self.make_scratch()
             (self.scratch / f"{os.getpid()}.excuse").write_text(
                 json.dumps([os.getpid(), script_of(sys.argv or [""]), reason])
             )
@@ -52,7 +55,7 @@ class Orders:
 
     def run_file_of(self, pid: int) -> Path:
         if self.run_file.parent == self.scratch:
-            self.scratch.mkdir(0o700, exist_ok=True)
+            self.make_scratch()
         return self.run_file.with_stem(f"{self.run_file.stem}-pid{pid}")
 
     def put_in(self, environment: MutableMapping[str, str]) -> None:

@@ -47,8 +47,9 @@ def test_a_leak_has_its_holder_line_rate_and_whole_size(start, attach, kind, uni
 def test_a_healthy_job_is_clean_and_can_be_attached_to_again(start, attach, kind):
     with start(kind) as target:
         for steps in (3, 17, 150):
-            status, _, _ = attach(target.pid, "--steps", steps, "-o", "report.json")
-            assert (status, read()["steps"]) == (0, steps)
+            status, out, err = attach(target.pid, "--steps", steps, "-o", "report.json")
+            assert (status, read()["steps"]) == (0, steps), out + err
+            assert [each["pid"] for each in read()["processes"]] == [target.pid], out
             target.check_as_it_was()
     assert read()["verdict"] == "clean", read()["to_settle"]
 
