@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import difflib
 import numbers
 import os
 import re
+import stat
 import sys
 import tempfile
 import time
@@ -112,11 +114,12 @@ def output_paths(
 
 
 def _why_unwritable(path: Path) -> str | None:
-    if path.is_dir():
-        return "it is a folder"
-    # An older run file is renamed, not opened, so for that only the folder counts.
-    if path.exists() and path.suffix != RUN_SUFFIX:
-        return None if os.access(path, os.W_OK) else "permission denied"
+    with contextlib.suppress(FileNotFoundError):  # `exists` hides every error from Python 3.14
+        if stat.S_ISDIR(path.stat().st_mode):
+            return "it is a folder"
+        # An older run file is renamed, not opened, so for that only the folder counts.
+        if path.suffix != RUN_SUFFIX:
+            return None if os.access(path, os.W_OK) else "permission denied"
     tempfile.TemporaryFile(dir=path.parent).close()
     return None
 

@@ -79,7 +79,12 @@ ERRORS = [
     ("host-oom", "4096 TiB", lambda: torch.empty(1 << 50)),
     ("host-oom", "8192 TiB", lambda: np.empty(1 << 50)),
     ("host-oom", "", lambda: bytearray(1 << 50)),
-    ("dataset-length", "", lambda: TensorDataset(zeros(2), zeros(3))),
+    pytest.param(
+        "dataset-length",
+        "",
+        lambda: TensorDataset(zeros(2), zeros(3)),
+        marks=pytest.mark.skipif(torch.__version__.startswith("2.10."), reason="it has no check"),
+    ),
 ]
 
 

@@ -4,6 +4,7 @@ import gc
 import hashlib
 import importlib.util
 import json
+import multiprocessing
 import os
 import random
 import sys
@@ -54,6 +55,7 @@ def observe(case, watched):
         now[0] = STEPS
 
     digests, deaths, now = {"outputs": hashlib.sha256(), "weights": hashlib.sha256()}, [], [-1]
+    multiprocessing.set_start_method("fork", force=True)  # no other could import the case
     spec = importlib.util.spec_from_file_location(case.stem, case)
     module = sys.modules[case.stem] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
