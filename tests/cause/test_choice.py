@@ -23,6 +23,25 @@ def test_of_several_paths_to_one_graph_the_one_that_carries_it(leak, before, aft
     assert finding["holder"] == "state" and finding["stored_at"]["source"].startswith("state = ")
 
 
+def test_an_object_that_came_late_does_not_hide_the_list_that_grows_in_it(leak):
+    finding = leak("""
+        class Log:
+            def __init__(self):
+                self.name, self.level, self.records = "debug", 10, []
+        logs = {}
+        def main(steps):
+            model = torch.nn.Linear(256, 256)
+            for step in steps:
+                loss = model(torch.randn(256, 256)).tanh().mean()
+                if step == 12:
+                    logs["debug"] = Log()
+                if step >= 12:
+                    logs["debug"].records.append(loss.item() if FIXED else loss)
+    """)
+    assert finding["holder"].endswith(".records[*]")
+    assert finding["bytes_per_step"] == pytest.approx(MIB / 2, rel=0.1)
+
+
 def test_a_few_repetitions_that_each_leave_a_model(forker, tmp_path):
     source = """
         import sys, torch, leakscope

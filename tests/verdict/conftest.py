@@ -21,7 +21,8 @@ class Program:
         self.snapshots = [step for step in snapshots or usual if step < steps]
         self.snapshots += [steps] * closed
         self.parts, self.records = [], []
-        self.hidden = self.mapped = self.touched = self.workers = lambda step: 0
+        self.hidden = self.mapped = self.touched = self.workers = self.pinned = lambda step: 0
+        self.worker_pid, self.inherited = lambda step: 1, lambda step: 0
 
     def keeps(self, name, entries, size=MIB, graph=None, bound=None, counted=True, where="main"):
         """A list. `graph` gives the number of its newest node, where its entries have graphs."""
@@ -54,17 +55,20 @@ class Program:
         return 100 * MIB + sum(size(step) for _, _, size in self.parts) + self.hidden(step)
 
     def _counters(self, step):
-        resident = self.heap(step) + self.mapped(step) + self.touched(step)
-        space = self.heap(step) + self.mapped(step) + 2000 * MIB
-        values = self.heap(step), resident, space, 0
-        return dict(
-            zip(("cpu.heap", "cpu.rss", "cpu.virtual", "cpu.malloc_free"), values, strict=True)
-        )
+        resident = self.heap(step) + self.mapped(step) + self.touched(step) + self.pinned(step)
+        return {
+            "cpu.heap": self.heap(step),
+            "cpu.rss": resident,
+            "cpu.virtual": resident - self.touched(step) + 2000 * MIB,
+            "cpu.malloc_free": 0,
+            "cpu.pinned": self.pinned(step),
+        }
 
     def _snapshot(self, step):
         held = tuple(one for path, holdings, _ in self.parts for one in holdings(path, step))
         gone = tuple(set(range(2 * len(self.parts))) - {holding.path for holding in held})
-        workers = (r.Worker(1, self.workers(step), self.workers(step)),) * bool(self.workers(step))
+        own = self.workers(step)
+        workers = (r.Worker(self.worker_pid(step), own, own + self.inherited(step)),) * bool(own)
         late = r.Interlude(step - self.steps, self._counters(step)) if step > self.steps else None
         host = r.HostState(available_bytes=8000 * MIB, workers=workers)
         return r.Snapshot(

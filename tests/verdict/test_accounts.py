@@ -115,6 +115,21 @@ def test_a_worker_whose_dataset_shows_no_cause_has_time_to_settle(program, rate,
     assert verdict(made) == expected
 
 
+def test_each_epochs_workers_are_not_charged_with_what_they_inherit(program):
+    made = program().keeps("kept", lambda step: step, 4 * MIB)
+    made.worker_pid = lambda step: 100 + step // 5
+    made.workers = lambda step: 50 * MIB
+    made.inherited = lambda step: made.heap(step // 5 * 5)
+    assert [finding.holder for finding in made.judged().findings] == ["kept[*]"]
+
+
+@pytest.mark.parametrize(("how", "expected"), [("pinned", "clean"), ("mapped", "inconclusive")])
+def test_pinned_blocks_that_torch_keeps_explain_late_lumps(program, how, expected):
+    made = program()
+    setattr(made, how, lambda step: 64 * MIB * ((step > 45) + (step > 58)))
+    assert verdict(made) == expected
+
+
 def test_a_trickle_is_not_charged_with_the_warm_up_before_it(program):
     made = program(600).keeps("cache", lambda s: 9000 * min(s, 3) + max(0, s - 100), KIB)
     assert verdict(made) == "clean"

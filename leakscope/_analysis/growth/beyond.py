@@ -108,7 +108,11 @@ def in_workers(history: History) -> list[Gain]:
     }
     if not present or max(present) < history.steps[max(0, history.in_steps - 3)]:
         return []  # they have ended, and given it all back
-    own = [sum(worker.anonymous_bytes for worker in workers) for workers in present.values()]
+    born_with: dict[int, int] = {}  # each epoch's workers inherit all that the parent has by then
+    own = [
+        sum(w.anonymous_bytes - born_with.setdefault(w.pid, w.anonymous_bytes) for w in workers)
+        for workers in present.values()
+    ]
     private = [sum(worker.private_bytes for worker in workers) for workers in present.values()]
     made, found = (
         of_series(history, gain.WORKER_OWN, "cpu", [*present], each) for each in (own, private)

@@ -119,7 +119,8 @@ def find_growth(history: History) -> list[Growth]:
         if growth is None or not (growth.shape == UNKNOWN or _is_rising(history, growth)):
             own = _in_place(history, path)
             growth = own if own and (growth is None or own.shape == GROWING) else growth
-        if growth is None or not _is_rising(history, growth) or growth.items is None:
+        lengthens = growth and growth.items is not None and not growth.stopped
+        if not (growth and lengthens and _is_rising(history, growth)):
             waiting += history.children.get(path, ())
         if growth is None:
             continue
@@ -129,13 +130,21 @@ def find_growth(history: History) -> list[Growth]:
         _qualify(history, growth, above[-1])
         # A container's figures include its entries', so only one of the two may stand.
         outer = [found[p] for p in above[1:] if p in found and found[p].items is not None]
-        outer = [each for each in outer if each.shape == UNKNOWN]
-        matters = growth.has_graph or growth.rate >= history.run.header.threshold
-        if not outer or (growth.shape == GROWING and matters):
+        outer = [each for each in outer if each.shape == UNKNOWN or each.stopped]
+        if all(_takes_the_place(history, growth, each) for each in outer):
             found[path] = growth
             for each in outer:
                 del found[each.path]
     return list(found.values())
+
+
+def _takes_the_place(history: History, inner: Growth, outer: Growth) -> bool:
+    """An object that came late seems to have gained its parts at once, while one of them grows."""
+    if inner.shape != GROWING:
+        return False
+    if outer.stopped:
+        return not inner.stopped and 2 * inner.sizes[-1].total() > outer.sizes[-1].total()
+    return inner.has_graph or inner.rate >= history.run.header.threshold
 
 
 def _is_rising(history: History, growth: Growth) -> bool:

@@ -116,6 +116,9 @@ def keeps(suspect: Suspect, device: str, unit: str) -> str:
     noun = {"array": "ndarray", "alias": "ndarray", OUTSIDE: "array"}.get(group.form, "tensor")
     elsewhere = f" on {group.device}" if group.device != device else ""
     value = f"one {looks(group)} {noun}{elsewhere} ({size(group.used_bytes / count)})"
+    if group.shape is None:
+        mean = size(group.used_bytes / count)
+        value = f"one {group.dtype} {noun}{elsewhere} (of several shapes, {mean} on average)"
     if lead.items is None:
         return f"one {noun}, now {looks(group)}"
     if suspect.kind.graphs and holding.graph is not None:
@@ -128,9 +131,9 @@ def keeps(suspect: Suspect, device: str, unit: str) -> str:
         return (
             f"each {noun}, {looks(group)}, keeps {pinned} to use {size(group.used_bytes / count)}"
         )
-    return (
-        f"per entry, {entry} in all: {value}" if len(lead.holdings) > 2 else f"per entry, {value}"
-    )
+    if len(lead.holdings) > 2:
+        return f"per entry, {entry} in all; largest part: {value}"
+    return f"per entry, {value}"
 
 
 def made_at(suspect: Suspect) -> Location | None:

@@ -101,6 +101,12 @@ def _has_threads(gain: Gain) -> bool:
     return any(snapshot.other_threads for snapshot in gain.history.snapshots)
 
 
+def _resident_noise(gain: Gain) -> int:
+    """Code pages, stacks and arenas, and the pinned blocks that torch keeps for reuse."""
+    pinned = gain.history.reading("cpu.pinned").values or [0]
+    return 8 * MIB if gain.shape == GROWING else 64 * MIB + max(0, pinned[-1] - pinned[0])
+
+
 def _unheld(*kinds: str) -> Callable[[Gain], bool]:
     return lambda gain: gain.source in kinds
 
@@ -207,11 +213,7 @@ EXEMPTIONS = (
         _unheld(sources.MALLOC_FREE),
         lambda gain: 256 * MIB + gain.level,  # each block in use can pin down about its own size
     ),
-    Exemption(
-        "resident-noise",
-        _unheld(*_RESIDENT),
-        lambda gain: (8 if gain.shape == GROWING else 64) * MIB,  # code pages, stacks, arenas
-    ),
+    Exemption("resident-noise", _unheld(*_RESIDENT), _resident_noise),
     Exemption(
         "growing-peak",
         _unheld(sources.LARGER_STEPS),

@@ -95,6 +95,8 @@ class DeviceSensor(Sensor):
         self._discover()
         # Off the beat the context may be dead, and this thread not the program's.
         state = _segments() if self._watched and not survey.off_beat else None
+        if self._watched and not survey.off_beat:
+            self._gauge_pinned()
         for watched in self._watched:
             if not survey.off_beat:
                 settings = state.settings if state else watched.record.settings
