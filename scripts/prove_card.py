@@ -53,7 +53,9 @@ def command(part, jobs):
 
 def trial(name, keep):
     wanted = TRIALS[name]
-    recording = {**wanted, "command": wanted["command"].replace("{run}", "{run} -o run.leaks")}
+    stand_ins = " with_plans.py" if SIMULATED and wanted.get("plan_caches") else ""
+    line = wanted["command"].replace("{run}", "{run} -o run.leaks" + stand_ins)
+    recording = {**wanted, "command": line}
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch, "job")
         faults = RUNNER["attempt"](recording, GPU_TRIALS / "programs", folder)

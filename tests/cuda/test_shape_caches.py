@@ -1,30 +1,14 @@
-"""cuDNN's and cuFFT's plans for each new shape.
-
-The simulator has no such caches. A stand-in for each function takes what an H100 was seen to take
-for a new shape, with malloc and cudaMalloc, and like compiled code shows no lines to a trace.
-"""
+"""cuDNN's and cuFFT's plans for each new shape, with stand-ins for those libraries."""
 
 import json
+import runpy
+from pathlib import Path
 
 import pytest
 
 KIB = 1024
-STAND_IN = """
-import ctypes
-libc, pointer = ctypes.CDLL(None), ctypes.byref(ctypes.c_void_p())
-def with_plans(compute, host, device, wanted=object):
-    shapes, owed = set(), [0]
-    def call(first, *rest):
-        if wanted() and first.shape not in shapes:
-            shapes.add(first.shape)
-            libc.malloc(host)
-            owed[0] += device
-            if owed[0] >= 2 << 20:  # the driver's unit
-                libc.cudaMalloc(pointer, ctypes.c_size_t(2 << 20))
-                owed[0] -= 2 << 20
-        return compute(first, *rest)
-    return call
-"""
+WITH_PLANS = Path(__file__).parents[1] / "trials/gpu/programs/with_plans.py"
+STAND_IN = runpy.run_path(str(WITH_PLANS))["STAND_IN"]
 PROGRAM = """
 import sys, torch, leakscope
 from torch.nn import functional as F
