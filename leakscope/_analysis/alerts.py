@@ -15,6 +15,8 @@ _KINDS = {kind.name: kind for kind in KINDS}
 _SETTLED_STEPS = 50
 _FEWEST_RISES = 7  # programs keep their best three or five of something
 _LONGEST_PASS_SECONDS = 10
+_FILLING_SECONDS = 60
+_SMALL_SHARE = 100  # times the steps so far: it has taken a hundredth of the free memory
 _SOON = 4  # times the steps so far, which is also the guess for an epoch of unknown length
 
 
@@ -45,6 +47,8 @@ def worth_announcing(
             )
             waits |= kind.by_design and _rises(finding) < _FEWEST_RISES
             horizon = epoch_steps_left or horizon
+            if not waits and _may_be_filling(run, finding):
+                waits, horizon = True, _SMALL_SHARE * run.steps
         if not waits or (finding.steps_left is not None and finding.steps_left < horizon):
             return finding
     return None
@@ -61,5 +65,14 @@ def _may_be_one_pass(run: Run, finding: Finding) -> bool:
     """Another thread keeps its own time: one forward pass there can span many of the steps."""
     if counted(run) == REQUEST or not any(each.other_threads for each in run.all(Snapshot)):
         return False
+    return _seconds(run, finding) < _LONGEST_PASS_SECONDS
+
+
+def _may_be_filling(run: Run, finding: Finding) -> bool:
+    """A queue, a cache or a shuffle buffer looks like a leak until it is full."""
+    return _seconds(run, finding) < _FILLING_SECONDS and not saw_epoch_end(run, finding.first_step)
+
+
+def _seconds(run: Run, finding: Finding) -> float:
     times = [row.seconds for row in run.rows if row.step >= finding.first_step]
-    return not times or times[-1] - times[0] < _LONGEST_PASS_SECONDS
+    return times[-1] - times[0] if times else 0.0

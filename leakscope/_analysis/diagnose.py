@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from dataclasses import replace
 
 from leakscope._analysis import kinds
@@ -44,9 +44,7 @@ def diagnose(run: Run) -> Diagnosis:
     ):
         to_settle = to_settle or notes.to_settle(unknown[0])
     remarks = shape_caches.notes([entry.gain for entry in entries], findings)
-    leaking = Counter({device: account.leaking for device, account in accounts.items()})
-    on_entries = (notes.note_on(entry, leaking[entry.gain.device]) for entry in entries)
-    remarks += [*filter(None, on_entries), *cuda.notes]
+    remarks += [*notes.on_entries(entries, accounts), *cuda.notes]
     remarks += [*notes.blind_spots(history, set(counters)), *_withdrawn(run, findings)]
     if (more := len(leaks) - _MOST_FINDINGS) > 0:
         remarks.append(Note("more-leaks", f"Left out: {plural(more, 'smaller leak')}."))

@@ -22,10 +22,20 @@ def test_each_trial_that_the_simulator_runs_is_stored():
     assert stored == {name for name, trial in TRIALS.items() if trial.get("runs_on_simulator")}
 
 
+def report_on(path):
+    run = parse_run(io.BytesIO(lzma.decompress(path.read_bytes())), path.name)
+    return report_dict(run, diagnose(run))
+
+
+def test_a_model_and_a_cache_get_one_note_each():
+    notes = report_on(TESTS / "verdict/gpu_runs/simulator/trainer_ragged.leaks.xz")["notes"]
+    kinds = [note["kind"] for note in notes if note["kind"] != "alert-withdrawn"]
+    assert kinds == ["shape-cache", "levelled-off"]
+
+
 @pytest.mark.parametrize("path", RUNS, ids=lambda path: f"{path.parent.name}/{path.stem}")
 def test_a_gpu_trial(path):
-    run = parse_run(io.BytesIO(lzma.decompress(path.read_bytes())), path.name)
-    report, trial = report_dict(run, diagnose(run)), TRIALS[path.name.split(".")[0]]
+    report, trial = report_on(path), TRIALS[path.name.split(".")[0]]
     assert report["verdict"] in trial["verdict"], report["to_settle"]
     assert bool(report["failure"]) == bool(trial.get("status"))
     assert min(report["unattributed_bytes"].values(), default=0) >= 0

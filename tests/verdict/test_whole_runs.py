@@ -9,6 +9,13 @@ from leakscope._model.records import Mark
 KIB, MIB = 1 << 10, 1 << 20
 
 
+def is_announced(made):
+    run = made.run()
+    diagnosis = diagnose(run)
+    assert diagnosis.verdict == "leak"
+    return worth_announcing(run, diagnosis, 0) is not None
+
+
 def holders(diagnosis):
     return [finding.holder for finding in diagnosis.findings]
 
@@ -90,10 +97,21 @@ def test_growth_since_the_last_snapshot_of_a_running_job_is_open(program, start,
 
 @pytest.mark.parametrize(("entries", "told"), [(lambda s: s, True), (lambda s: s // 15, False)])
 def test_an_alert_for_plain_values_waits_for_more_than_a_few(program, entries, told):
-    run = program(closed=False).keeps("kept", entries).run()
-    diagnosis = diagnose(run)
-    assert diagnosis.verdict == "leak"
-    assert (worth_announcing(run, diagnosis, 0) is not None) == told
+    assert is_announced(program(closed=False).keeps("kept", entries, 4 * MIB)) == told
+
+
+@pytest.mark.parametrize(
+    ("steps", "size", "graph", "told"),
+    [
+        (60, 64 * KIB, None, False),
+        (900, 64 * KIB, None, True),  # a step takes 0.1 s
+        (60, 4 * MIB, None, True),
+        (60, 64 * KIB, lambda step: 10 * step, True),
+    ],
+)
+def test_an_alert_waits_for_a_small_buffer_to_fill(program, steps, size, graph, told):
+    made = program(steps, closed=False).keeps("kept", lambda step: step, size, graph)
+    assert is_announced(made) == told
 
 
 @pytest.mark.parametrize("most", [70, 999])

@@ -3,6 +3,7 @@
 from leakscope._analysis.growth.kind import Case, Kind
 
 BOUND_IT = "keep only what you need of each entry, empty it once it is used, or give it a limit"
+_QUEUE_LIKE = ("list", "collections.deque")
 
 
 def advice(case: Case) -> str:
@@ -11,7 +12,10 @@ def advice(case: Case) -> str:
             "This cache never gets a hit that lets it stop growing: tensors and most objects are "
             "keyed by identity. Key it on plain values, or give it a small maxsize."
         )
-    return f"Stop it from growing: {BOUND_IT}, as with deque(maxlen=N)."
+    if case.single:
+        return "Empty it once it is used, or write what it gathers to a file instead."
+    example = ", as with deque(maxlen=N)" if case.holder_type in _QUEUE_LIKE else ""
+    return f"Stop it from growing: {BOUND_IT}{example}."
 
 
 HOST_OBJECTS = Kind(

@@ -13,7 +13,7 @@ from leakscope._analysis.series.snapshots import History
 from leakscope._analysis.series.units import SECOND, unit_of
 from leakscope._analysis.verdict.decide import DONE, OPEN, OPEN_WORTH, Entry
 from leakscope._model.records import ANY, Notice
-from leakscope._model.results import Note
+from leakscope._model.results import Account, Note
 from leakscope._model.run import Run
 from leakscope._units import KIB, MIB, plural, size
 
@@ -38,7 +38,20 @@ def _say(kind: str, text: str, gain: Gain, limit: int = 0) -> Note:
     return Note(kind, text.format(what=what, pace=pace, device=gain.device, **sizes), holder)
 
 
-def note_on(entry: Entry, leaking: int) -> Note | None:
+def on_entries(entries: list[Entry], accounts: dict[str, Account]) -> list[Note]:
+    """What levelled off inside something that levelled off needs no note of its own."""
+    noted = []
+    for entry in entries:
+        account = accounts.get(entry.gain.device)
+        if note := _note_on(entry, account.leaking if account else 0):
+            suspect = entry.gain.suspect if note.kind == "levelled-off" else None
+            lineage = suspect.run.lineage(suspect.lead.path) if suspect else []
+            noted.append((note, [edge.id for edge in lineage]))
+    levelled = {path[-1] for _, path in noted if path}
+    return [note for note, path in noted if levelled.isdisjoint(path[:-1])]
+
+
+def _note_on(entry: Entry, leaking: int) -> Note | None:
     """`leaking` is what the leaks on its device hold. A lump beside them may be a part of them."""
     gain, row = entry.gain, entry.exemption
     if entry.column != OPEN and gain.rises == 1 and 0 < 10 * gain.bytes < leaking:
@@ -62,13 +75,14 @@ def note_on(entry: Entry, leaking: int) -> Note | None:
             else None
         )
     if entry.column == OPEN and gain.bytes > OPEN_WORTH * gain.threshold:
-        return undecided(gain)
+        return None if shape_cache(gain) else undecided(gain)  # a cache has a note of its own
     return _on_settled(gain) if entry.column == DONE else None
 
 
 def undecided(gain: Gain) -> Note:
     if gain.suspect is not None and gain.suspect.lead.afresh:
-        text = "{what} is made afresh each time, and has become {bytes} larger."
+        seen = "is" if gain.suspect.lead.store else "may be"
+        text = f"{{what}} {seen} made afresh each time, and has become {{bytes}} larger."
     elif shape_cache(gain):
         text = "{what} has gained {bytes}, in a cache of plans for new shapes."
     elif gain.in_tail and gain.history.end > gain.history.run.steps:

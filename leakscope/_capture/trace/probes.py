@@ -18,7 +18,7 @@ from leakscope._capture.base.racy_reads import UNREAD, grad
 from leakscope._capture.base.torch_private import getter, is_tensor_type, undisturbed
 from leakscope._capture.walk.callbacks import signal_handlers
 from leakscope._capture.walk.path_tree import PathNode, Tally
-from leakscope._capture.walk.references import Form, Layouts, length
+from leakscope._capture.walk.references import Form, Layouts, fill_reader, length
 from leakscope._model.records import EXIT_HANDLERS, MODEL, SIGNAL_HANDLER, THREADS
 
 _MOST_TARGETS = 16
@@ -70,7 +70,7 @@ def _ends_light(container: Any) -> bool:
 def probes_for(
     suspect: PathNode, tallies: dict[PathNode, Tally], layouts: Layouts
 ) -> Iterator[Probe]:
-    """A container is asked its length. Anything else is watched at each edge that leads to it."""
+    """A container or buffer is asked its length. Anything else is watched at each edge to it."""
 
     def length_of(obj: object) -> int:
         return length(obj, layouts.of(type(obj)))
@@ -90,6 +90,9 @@ def probes_for(
         read = (lambda obj: length_of(obj) - _ends_light(obj)) if models else length_of
         for target in tallies[suspect].objects[:_MOST_TARGETS]:
             yield Probe(suspect, suspect, target, read, True, is_container=True)
+    for target in tallies[suspect].objects[:_MOST_TARGETS]:
+        if fill := fill_reader(type(target)):
+            yield Probe(suspect, suspect, target, fill, True)
     digest = read if container else _identity  # a container may be replaced by a longer one
     for edge in [suspect] if container else suspect.lineage():
         if edge.parent in tallies and edge in tallies:

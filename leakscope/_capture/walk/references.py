@@ -6,9 +6,11 @@ Everything goes through C descriptors taken from builtin types, so no property, 
 
 from __future__ import annotations
 
+import array
 import ctypes
 import functools
 import gc
+import io
 import sys
 import types
 import weakref
@@ -85,6 +87,23 @@ _FORMS: list[tuple[Any, Form]] = [
 _BY_BASE = {id(base): form for base, form in _FORMS}
 
 
+def _position(stream: Any) -> Callable[[Any], int]:
+    return lambda obj: 0 if stream.closed.__get__(obj) else stream.tell(obj)
+
+
+_FILLS: list[tuple[type, Callable[[Any], int]]] = [
+    (bytearray, bytearray.__len__),
+    (array.array, array.array.__len__),
+    (io.BytesIO, _position(io.BytesIO)),
+    (io.StringIO, _position(io.StringIO)),
+]
+
+
+def fill_reader(cls: type) -> Callable[[Any], int] | None:
+    """For a buffer that grows in place: how much has been written to it."""
+    return next((read for base, read in _FILLS if issubclass(cls, base)), None)
+
+
 @dataclass(slots=True)
 class Layout:
     """How to read the instances of one type."""
@@ -154,7 +173,7 @@ class Layouts(dict[int, Layout]):
         if package == "leakscope" and not name.startswith("leakscope._demo"):
             # Our iterator over the user's batches is looked through; the rest is no one's leak.
             form = Form.INSTANCE if _vars_of(cls).get("_transparent") else Form.SKIP
-        sizes = [
+        sizes: list[Any] = [
             v for k, v in members if k == "__sizeof__" and type(v) is types.MethodDescriptorType
         ]
         slots = [
@@ -163,6 +182,10 @@ class Layouts(dict[int, Layout]):
             if (type(value) is types.MemberDescriptorType and key not in ("__dict__", "__module__"))
             or (type(value) is types.GetSetDescriptorType and key in _NAMED_LINKS)
         ]
+        if any(base is _CData for base in bases):
+            sizes = [ctypes.sizeof]
+        elif any(base is io.StringIO for base in bases):  # its own figure leaves out the text
+            sizes = [_position(io.StringIO)]
         fields = next((v for k, v in members if k == "_fields" and type(v) is tuple), ())
         module = sys.modules.get(str(_vars_of(cls).get("__module__")))
         failed = any(base is BaseException for base in bases)
@@ -170,7 +193,7 @@ class Layouts(dict[int, Layout]):
             name=name,
             form=form,
             base=base,
-            size=ctypes.sizeof if any(base is _CData for base in bases) else sizes[0],
+            size=sizes[0],
             header=16 if _flags_of(cls) & _HAS_GC else 0,
             namespace=namespaces[0].__get__ if namespaces and cls is not OrderedDict else None,
             slots=() if form is Form.TUPLE or cls is types.FrameType else tuple(slots),

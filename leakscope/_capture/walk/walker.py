@@ -47,6 +47,7 @@ MOST_OBJECTS = 120_000
 _KEPT_FOR_PROBES = 64
 _MOST_NAMES, _MOST_POSITIONS, _MOST_ATTRIBUTES = 64, 16, 512
 _MOST_PARTS = 5
+_NAMED_ATOM_BYTES = 16_384  # a smaller string or buffer counts as part of what holds it
 _FRAMES = (types.FrameType, types.GeneratorType, types.CoroutineType, types.AsyncGeneratorType)
 _ONLY_ITEMS = queue.SimpleQueue if sys.version_info >= (3, 13) else None  # it had a list before
 _LIBRARY_DEPTH = 4
@@ -170,11 +171,12 @@ class Walker:
         layout = self.layouts.get(id(type(obj))) or self.layouts.of(type(obj))
         form = layout.form
         if form is Form.ATOM:
-            parent.met += 1
-            if id(obj) not in self.seen:
+            size = 0 if id(obj) in self.seen else layout.size(obj)
+            if size < _NAMED_ATOM_BYTES or not label or label.endswith(ANY):
+                parent.met += 1
                 self.seen.add(id(obj))
-                parent.object_bytes += weight * (layout.size(obj) + 15 & ~15)
-            return
+                parent.object_bytes += weight * (size + 15 & ~15)
+                return
         buffer = form is Form.TENSOR or form is Form.ARRAY or layout.on_device
         if not buffer and (id(obj) in self.seen or self._is_dull(obj, layout)):
             return
