@@ -47,8 +47,8 @@ def worth_announcing(
             )
             waits |= kind.by_design and _rises(finding) < _FEWEST_RISES
             horizon = epoch_steps_left or horizon
-            if not waits and _may_be_filling(run, finding):
-                waits, horizon = True, _SMALL_SHARE * run.steps
+        if not waits and not (kind and kind.graphs) and _may_be_filling(run, finding):
+            waits, horizon = True, _SMALL_SHARE * run.steps
         if not waits or (finding.steps_left is not None and finding.steps_left < horizon):
             return finding
     return None

@@ -190,3 +190,17 @@ def test_what_another_thread_frees_during_our_work_does_not_raise_the_count():
         gauge.claim(level, unusual=True)
         assert gauge.level().bytes < level.bytes - (1 << 20)
         assert abs(gauge._own - own) < 100_000
+
+
+@isolated
+def test_a_pool_that_frees_a_checkpoint_in_no_time_does_not_raise_the_count():
+    from leakscope._capture.base.torch_private import undisturbed
+
+    with ThreadPoolExecutor(1) as pool, watch() as scope, undisturbed():
+        gauge, checkpoints = scope._recorder._heap, [torch.ones(4 << 20)]
+        pool.submit(int).result()
+        own, level = gauge._own, gauge.level()
+        pool.submit(checkpoints.clear).result()
+        gauge.claim(level, unusual=True)
+        assert gauge.level().bytes < level.bytes - (15 << 20)
+        assert abs(gauge._own - own) < 100_000

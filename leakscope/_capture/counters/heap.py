@@ -90,7 +90,8 @@ class HeapGauge:
             return
         change = after.bytes - before.bytes
         ran = after.others_seconds - before.others_seconds > _IDLE_SECONDS
-        if ran and (before.others_working or after.others_working):
+        more_than_ours = -change > max(self._own, _USUAL_LEAVINGS)  # a pool frees in no time
+        if more_than_ours or (ran and (before.others_working or after.others_working)):
             change = after.small_objects - before.small_objects  # its tensors come and go
         elif unusual:
             self._left = max(0, self._left + after.resident - before.resident)
