@@ -70,6 +70,8 @@ def _may_be_one_pass(run: Run, finding: Finding) -> bool:
 
 def _may_be_filling(run: Run, finding: Finding) -> bool:
     """A queue, a cache or a shuffle buffer looks like a leak until it is full."""
+    if run.header.attached:  # it has had its time
+        return False
     return _seconds(run, finding) < _FILLING_SECONDS and not saw_epoch_end(run, finding.first_step)
 
 

@@ -197,7 +197,7 @@ def test_what_is_printed(quiet):
         with watch(out="run.leaks", quiet=quiet) as scope:
             kept = []
             for _ in range(60):
-                kept.append(torch.ones(N))
+                kept.append(torch.ones(N, requires_grad=True).exp())
                 scope.step()
             early = err.getvalue()
     late = err.getvalue().removeprefix(early)
