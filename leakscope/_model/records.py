@@ -4,6 +4,7 @@ Step N's records describe the moment at which step N ended; step 0 is the start 
 """
 
 from msgspec import field
+from msgspec.structs import replace
 
 from leakscope._model.base import LibraryLocation, Location, Part, Record
 
@@ -109,6 +110,20 @@ class Graph(Part, frozen=True):
     opaque: bool = False  # some node does not show what it saves
     estimated: bool = False  # extrapolated from its newest steps
     newest: int | None = None  # autograd's number for its last node
+    unread: bool = False  # so far another thread has kept what it saves from being read
+
+    def scaled(self, factor: float) -> "Graph":
+        saved = tuple(
+            replace(
+                group,
+                count=round(group.count * factor),
+                bytes=round(group.bytes * factor),
+                used_bytes=round(group.used_bytes * factor),
+            )
+            for group in self.saved
+        )
+        nodes, host_bytes = round(self.nodes * factor), round(self.host_bytes * factor)
+        return replace(self, nodes=nodes, host_bytes=host_bytes, saved=saved, estimated=True)
 
 
 class Holding(Part, frozen=True):

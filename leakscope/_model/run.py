@@ -124,10 +124,16 @@ class Run:
     def snapshots(self) -> Iterator[tuple[core.Snapshot, dict[int, core.Holding]]]:
         """Each snapshot with all its holdings by path. The dict is reused: copy it to keep it."""
         holdings: dict[int, core.Holding] = {}
+        first_read = {
+            holding.path: holding.graph
+            for snapshot in reversed(self.all(core.Snapshot))
+            for holding in snapshot.changed
+            if holding.graph and holding.graph.nodes and not holding.graph.unread
+        }
         for snapshot in self.all(core.Snapshot):
             for path in snapshot.gone:
                 holdings.pop(path, None)
-            holdings.update((holding.path, holding) for holding in snapshot.changed)
+            holdings.update((each.path, _filled_in(each, first_read)) for each in snapshot.changed)
             yield snapshot, holdings
 
     def lineage(self, path: int) -> list[core.Path]:
@@ -140,3 +146,12 @@ class Run:
     def spell(self, path: int) -> str:
         """The path as source: `agent.memory.buffer[*][1]`."""
         return "".join(edge.label for edge in self.lineage(path))
+
+
+def _filled_in(holding: core.Holding, first_read: dict[int, core.Graph]) -> core.Holding:
+    """An unread graph saved what it was later seen to, or reading it would look like growth."""
+    graph, known = holding.graph, first_read.get(holding.path)
+    if graph is None or known is None or not graph.unread:
+        return holding
+    saved = known.scaled(graph.nodes / known.nodes).saved
+    return replace(holding, graph=replace(graph, saved=saved))

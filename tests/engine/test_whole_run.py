@@ -6,6 +6,7 @@ import mmap
 import signal
 import sys
 import weakref
+from operator import methodcaller
 
 import pytest
 import torch
@@ -156,10 +157,41 @@ def test_an_alert_is_taken_back_when_the_growth_stops(most):
     kept = []
     with contextlib.redirect_stderr(io.StringIO()) as text, leakscope.watch(out=None) as scope:
         for _ in range(300):
-            kept.append(torch.ones(16_384))
+            kept.append(torch.ones(16_384, requires_grad=True).exp())
             del kept[:-most]
             scope.step()
         live = text.getvalue()
     assert live.count("leakscope: LEAK") == 1
     assert ("no longer stands" in live) == (most == 40)
     assert any(note.kind == "alert-withdrawn" for note in scope.report.notes) == (most == 40)
+
+
+@pytest.mark.isolated
+@pytest.mark.parametrize("earlier", [1, 3000])
+@pytest.mark.parametrize(
+    ("entry", "kinds"),
+    [
+        (methodcaller("item"), []),
+        (methodcaller("detach"), []),
+        (methodcaller("new_ones", 30_000), ["accumulated-tensors"]),
+        (methodcaller("clone"), ["retained-graph"]),
+    ],
+)
+def test_a_list_is_judged_by_what_it_gains_and_not_by_its_old_graphs(earlier, entry, kinds):
+    """As in a notebook, where the repaired cell appends to the list that the leaking one left."""
+    weight = torch.ones(64, 64, requires_grad=True)
+    kept = [weight.exp().sum() for _ in range(earlier)]
+    with leakscope.watch(out=None, quiet=True) as scope:
+        for _ in scope.steps(range(60)):
+            kept.append(entry(weight.exp().sum()))
+    assert scope.report.verdict == ("leak" if kinds else "clean"), str(scope.report)
+    assert [finding.kind for finding in scope.report.findings] == kinds
+
+
+@pytest.mark.isolated
+def test_a_dict_that_gains_numbers_is_not_accused_of_its_one_old_graph():
+    results = {"total": torch.ones(64, 64, requires_grad=True).exp().sum()}
+    with leakscope.watch(out=None, quiet=True) as scope:
+        for step in scope.steps(range(60)):
+            results[step] = float(step)
+    assert scope.report.verdict == "clean"

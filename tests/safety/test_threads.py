@@ -40,8 +40,9 @@ def stuck_in_backward():
         thread.join()
 
 
-def keep_graphs(leaking=True, busy_at=()):
-    weight, kept = torch.ones(128, 128, requires_grad=True), []
+def keep_graphs(leaking=True, busy_at=(), earlier=0):
+    weight = torch.ones(128, 128, requires_grad=True)
+    kept = [weight.exp().sum() for _ in range(earlier)]
     with watch() as scope:
         for step in range(40):
             score = weight.exp().sum()
@@ -75,6 +76,14 @@ def test_beside_a_backward_pass_the_counters_size_a_leak():
 @isolated
 def test_a_thread_that_works_now_and_then_does_not_look_like_a_release():
     assert_found(keep_graphs(busy_at=(11, 22, 36)), skipped=True)
+
+
+@isolated
+def test_graphs_from_before_are_no_growth_when_they_can_first_be_read():
+    report = keep_graphs(busy_at=range(10), earlier=200)
+    assert_found(report, skipped=True)
+    assert report.findings[0].bytes_held == pytest.approx(40 * SAVED_BYTES, rel=0.1)
+    assert keep_graphs(leaking=False, busy_at=range(10), earlier=200).verdict == "clean"
 
 
 @isolated

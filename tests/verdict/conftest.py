@@ -20,7 +20,7 @@ class Program:
         usual = [*OPENING, *(round(64 * 1.2**n) for n in range(1, 60))]
         self.snapshots = [step for step in snapshots or usual if step < steps]
         self.snapshots += [steps] * closed
-        self.parts, self.records = [], []
+        self.parts, self.records, self.first_read = [], [], 0
         self.hidden = self.mapped = self.touched = self.workers = self.pinned = lambda step: 0
         self.worker_pid, self.inherited = lambda step: 1, lambda step: 0
 
@@ -30,7 +30,9 @@ class Program:
         def holdings(path, step):
             count = entries(step)
             group = (r.Tensors("cpu", "float32", (size // 4,), count, count * size, count * size),)
-            nodes = graph and r.Graph(10 * count, 0, group, newest=graph(step))
+            unread = step < self.first_read
+            saved = () if unread else group
+            nodes = graph and r.Graph(10 * count, 0, saved, newest=graph(step), unread=unread)
             inner = r.Holding(path + 1, count, tensors=() if graph else group, graph=nodes)
             return [r.Holding(path, 1, items=count, bound=bound), *[inner] * bool(count)]
 

@@ -1,6 +1,7 @@
 """Growth at the end of a run, after it, and between few snapshots."""
 
 import pytest
+from msgspec.structs import replace
 
 from leakscope._analysis.alerts import worth_announcing
 from leakscope._analysis.diagnose import diagnose
@@ -112,6 +113,28 @@ def test_an_alert_for_plain_values_waits_for_more_than_a_few(program, entries, t
 def test_an_alert_waits_for_a_small_buffer_to_fill(program, steps, size, graph, told):
     made = program(steps, closed=False).keeps("kept", lambda step: step, size, graph)
     assert is_announced(made) == told
+
+
+def test_a_job_that_was_attached_to_has_had_time_to_fill_its_buffers(program):
+    run = program(closed=False).keeps("kept", lambda step: step, 64 * KIB).run()
+    run.header = replace(run.header, attached=True)
+    assert worth_announcing(run, diagnose(run), 0).holder == "kept[*]"
+
+
+@pytest.mark.parametrize("per_step", [0, 1])
+@pytest.mark.parametrize("first_read", [5, 44, 57])
+def test_old_graphs_are_no_growth_when_another_thread_first_lets_them_be_read(
+    program, first_read, per_step
+):
+    made = program().keeps(
+        "kept", lambda step: 500 + per_step * step, graph=lambda step: 10 * per_step * step
+    )
+    made.first_read = first_read
+    diagnosis = made.judged()
+    assert diagnosis.verdict == ("leak" if per_step else "clean")
+    held = [finding.bytes_held for finding in diagnosis.findings]
+    assert held == [pytest.approx(60 * MIB, rel=0.02)] * per_step
+    assert not diagnosis.notes
 
 
 @pytest.mark.parametrize("most", [70, 999])

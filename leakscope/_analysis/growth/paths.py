@@ -10,6 +10,9 @@ from __future__ import annotations
 from bisect import bisect_right
 from collections import Counter
 from dataclasses import dataclass, field
+from itertools import chain
+
+from msgspec.structs import replace
 
 from leakscope._analysis.growth.repetitions import Repetition, repetition_of
 from leakscope._analysis.series import trend
@@ -219,6 +222,8 @@ def _as_container(history: History, path: int) -> Growth | None:
     steps, lengths = [history.steps[n] for n in indices], [measured[0][n] for n in indices]
     shape, count = history.judge(steps, lengths), history.kept(steps, lengths)
     growth = _measure(history, path, paths, indices[:count], shape)
+    early = [history.at(n, paths) for n in indices[: 1 + count // 4]]
+    growth.holdings = [_less_old_graphs(holding, early) for holding in growth.holdings]
     growth.items, growth.items_per_step, growth.bound = lengths[count - 1], shape.rate, measured[1]
     growth.preallocated = growth.bound is not None and not any(h.bound for h in growth.holdings[:1])
     totals = [sum(sizes.values()) for sizes in growth.sizes]
@@ -244,6 +249,22 @@ def _as_container(history: History, path: int) -> Growth | None:
         growth.shape, growth.rates = GROWING, {d: r * scale for d, r in growth.rates.items()}
         growth.items_per_step = 1 / growth.repetition.steps
     return growth
+
+
+def _less_old_graphs(holding: Holding, early: list[list[Holding]]) -> Holding:
+    """Graphs that a container had from the start say nothing of what it gains.
+
+    They are known by their newest node, as their path may change, and a first sample may be low.
+    """
+    if (graph := holding.graph) is None or graph.newest is None:
+        return holding
+    if not any(each.graph and each.graph.newest == graph.newest for each in early[0]):
+        return holding
+    same = [h for h in chain(*early) if h.graph and h.graph.newest == graph.newest]
+    if all(each.graph and each.graph.nodes < graph.nodes for each in same):
+        return holding
+    gained = holding.count > max(each.count for each in same)
+    return replace(holding, graph=None, tensors=holding.tensors if gained else ())
 
 
 def _in_place(history: History, path: int) -> Growth | None:
@@ -304,6 +325,8 @@ def _passes_piled(history: History, growth: Growth, entries: int) -> float:
         growth.shape = UNKNOWN if growth.rises >= trend.FEWEST_RISES else growth.shape
         return 0
     newest = [[graph.newest for graph in each] for each in graphs]
+    if growth.items is None and newest[0] == newest[-1]:
+        return 0  # no node is new, so only an estimate moved
     counts = [sum(h.count for h in history.at(n, paths)) for n in indices]
     size = counts if entries > 0 else nodes
     if any(size[n] <= size[n - 1] and newest[n] != newest[n - 1] for n in range(1, len(size))):

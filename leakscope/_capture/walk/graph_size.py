@@ -87,20 +87,6 @@ class _Sum:
                     group[index] += weight * figure
 
 
-def _scaled(graph: Graph, factor: float) -> Graph:
-    saved = tuple(
-        replace(
-            group,
-            count=round(group.count * factor),
-            bytes=round(group.bytes * factor),
-            used_bytes=round(group.used_bytes * factor),
-        )
-        for group in graph.saved
-    )
-    nodes, host_bytes = round(graph.nodes * factor), round(graph.host_bytes * factor)
-    return replace(graph, nodes=nodes, host_bytes=host_bytes, saved=saved, estimated=True)
-
-
 def _extrapolate(found: Descent, chain: Chain | None, total: _Sum) -> int:
     """Add a graph to `total`, with its older steps if they went unseen. Returns its first step."""
     total.add(found.layers.values(), 1.0)
@@ -169,8 +155,8 @@ class GraphMeter:
         chain = place.chain
         if chain is not None and chain.link() is not None:
             age = chain.top_step - chain.origin + 1
-            return _scaled(chain.graph, (age + self._step - chain.step) / age)
-        return place.per_entry and _scaled(place.per_entry, count / place.entries)
+            return chain.graph.scaled((age + self._step - chain.step) / age)
+        return place.per_entry and place.per_entry.scaled(count / place.entries)
 
     def _descend(self, walker: NodeWalker, tally: Tally, tensor: Any, nodes: int) -> Descent | None:
         if self.resting or (top := grad_fn(tensor)) is None:
@@ -280,8 +266,8 @@ class GraphMeter:
         # Its nodes are taken to save what they did, or a busy moment would look like a release.
         self.unread, known = True, place.read_in_full
         if known is not None and known.nodes:
-            graph = replace(graph, saved=_scaled(known, graph.nodes / known.nodes).saved)
-        return replace(graph, estimated=True)
+            graph = replace(graph, saved=known.scaled(graph.nodes / known.nodes).saved)
+        return replace(graph, estimated=True, unread=known is None)
 
     def _learn_maker(self, place: PathNode, what: object, number: int) -> None:
         if (place.id, what) in self._makers or len(self._makers) >= _MOST_MAKERS:
