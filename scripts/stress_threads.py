@@ -216,6 +216,9 @@ def outcome(seed, steps, seconds):
         faulthandler.enable()
         faulthandler.register(signal.SIGALRM, chain=True)
         signal.alarm(seconds)
+        # After a fork torch rebuilds its autograd engine at first use, with no lock. Two threads
+        # that get there together crash, watched or not.
+        deep(*weights(), 1)
         try:
             program(seed, steps)
         except BaseException:
