@@ -260,7 +260,9 @@ def test_a_signal_may_arrive_anywhere_in_a_step(handler):
     """Python runs a handler as a function begins, so one is run at the start of each of ours."""
 
     def profile(frame, event, _):
-        if event == "call" and frame.f_code.co_filename.startswith(ours):
+        # In Python 3.10 a profiler's error, unlike a handler's, skips a generator's `finally`.
+        resumed = sys.version_info < (3, 11) and frame.f_lasti >= 0
+        if event == "call" and not resumed and frame.f_code.co_filename.startswith(ours):
             place = frame.f_code, frame.f_back.f_code
             if place not in visited and len(visited) == count:
                 visited.add(place)

@@ -154,16 +154,20 @@ def _trip(frame: Any, *_: object) -> Any:
         raise _Hooked
 
 
-def _unpacked_without_hooks(node: Any, read: Callable[[Any], Any]) -> Any:
-    """For torch before 2.10: a trace function aborts a Python hook before its first line."""
+def _read_or_trip(node: Any, read: Callable[[Any], Any]) -> Any:
     tracer = sys.gettrace()
     sys.settrace(_trip)
     try:
-        value = unless(WORK, read, node)
+        return unless(WORK, read, node)
     except _Hooked:
-        value = HIDDEN
+        return HIDDEN
     finally:
         sys.settrace(tracer)
+
+
+def _unpacked_without_hooks(node: Any, read: Callable[[Any], Any]) -> Any:
+    """For torch before 2.10: a trace function aborts a Python hook before its first line."""
+    value = sys.call_tracing(_read_or_trip, (node, read))  # for we may be in a trace function
     if value is UNREAD:
         return UNREAD
     return [item for item in (value if type(value) is tuple else (value,)) if item is not None]
