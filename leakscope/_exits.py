@@ -6,6 +6,7 @@ import atexit
 import contextlib
 import functools
 import os
+import signal
 import sys
 import threading
 import time
@@ -24,6 +25,7 @@ open_scopes: list[_Open] = []
 _closing: list[int] = []  # the threads that are writing a scope's reports
 _terminating = False
 _LONGEST_WAIT_SECONDS = 10
+_TORCH_HANDLERS = "torch.utils.data._utils.signal_handling"
 
 
 def opened(scope: _Open) -> None:
@@ -39,13 +41,33 @@ def closing(scope: _Open) -> Iterator[None]:
     try:
         if scope in open_scopes:
             open_scopes.remove(scope)
-        yield
+        with _dead_workers_wait():
+            yield
     finally:
         _closing.remove(thread)
         if _terminating and thread == threading.main_thread().ident:
             _on_sigterm()
         elif not open_scopes and not _closing:
             _termination.release()
+
+
+@contextlib.contextmanager
+def _dead_workers_wait() -> Iterator[None]:
+    """torch raises from a handler when a worker has died, often just after the loop has failed."""
+    handler = signal.getsignal(signal.SIGCHLD) if hasattr(signal, "SIGCHLD") else None
+    in_main = threading.get_ident() == threading.main_thread().ident
+    from_torch = getattr(handler, "__module__", "") == _TORCH_HANDLERS
+    if not (in_main and from_torch and callable(handler)):
+        yield
+        return
+    missed = []
+    try:
+        signal.signal(signal.SIGCHLD, lambda number, _: missed.append(number))
+        yield
+    finally:
+        signal.signal(signal.SIGCHLD, handler)
+        if missed:
+            handler(signal.SIGCHLD, None)
 
 
 def _on_sigterm() -> None:

@@ -8,6 +8,7 @@ import functools
 import os
 import sys
 import threading
+import traceback
 import weakref
 from collections.abc import Callable
 from types import ModuleType, TracebackType
@@ -15,6 +16,7 @@ from typing import NoReturn
 
 from leakscope import _settings
 from leakscope._analysis.series.units import SECOND
+from leakscope._capture.base.faults import from_signal_handler
 from leakscope._errors import warn
 from leakscope._imports import ImportWatcher
 from leakscope._launch.children import Children
@@ -159,7 +161,10 @@ class Job:
             self._scope.close()
             return status_for(self._scope.report.verdict) if self._fail_on_leak else 0
         except Exception as error:
-            warn(f"cannot finish the report: {error}")
+            if from_signal_handler(error):  # the program's own, which came after its end
+                traceback.print_exception(error, limit=0, chain=False)
+            else:
+                warn(f"cannot finish the report: {error}")
             return INCONCLUSIVE_STATUS if self._fail_on_leak else 0
         finally:
             if self._children is not None:

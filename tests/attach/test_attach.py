@@ -31,7 +31,8 @@ def test_a_leak_has_its_holder_line_rate_and_whole_size(start, attach, kind, uni
     [finding] = report["findings"]
     assert (status, report["step_unit"], finding["pids"]) == (3, unit, [target.pid])
     assert (finding["kind"], finding["holder"]) == ("retained-graph", "history[*]")
-    assert (finding["stored_at"]["source"], finding["stored_observed"]) == (LINE, True)
+    traced = kind == "training" or sys.version_info >= (3, 11)  # 3.10 traces no other thread
+    assert (finding["stored_at"]["source"], finding["stored_observed"]) == (LINE, traced)
     assert GRAPH_BYTES < finding["bytes_per_step"] < 1.15 * GRAPH_BYTES  # with nodes and weights
     earlier = finding["bytes_in_all"] - finding["bytes_held"]
     assert 500 * GRAPH_BYTES < earlier < 1.15 * (500 + 20 * rounds) * GRAPH_BYTES

@@ -123,6 +123,38 @@ def test_a_killed_worker_is_tied_to_its_growth(tmp_path):
     assert "cache" in failure["cause"]
 
 
+def test_a_worker_that_dies_while_the_reports_are_written_costs_none(tmp_path):
+    source = """
+    def kill_at_the_page(event, arguments):
+        if event == "import" and arguments[0] == "jinja2" and workers:
+            os.kill(workers.pop().pid, signal.SIGKILL)
+            time.sleep(1)
+
+    batches = iter(DataLoader(Frames(), num_workers=1))
+    workers = list(batches._workers)
+    next(batches)
+    sys.addaudithook(kill_at_the_page)
+    raise ConnectionResetError
+    """
+    (tmp_path / "job.py").write_text(LOADER + textwrap.dedent(source))
+    done, _ = run(tmp_path, "-o", "job.html", "job.py")
+    assert done.returncode == 1 and "is killed by signal" in done.stderr
+    assert (tmp_path / "job.html").read_text().rstrip().endswith("</html>")
+
+
+def test_a_worker_that_dies_of_full_shared_memory_and_does_not_say_so(tmp_path, small_shm):
+    source = """
+    kept, optimizer = [], torch.optim.SGD([torch.zeros(1, requires_grad=True)])
+    for _ in range(60):
+        kept.append(torch.ones(1 << 17).share_memory_())
+        optimizer.step()
+    raise RuntimeError("DataLoader worker (pid(s) 7) exited unexpectedly")
+    """
+    failure = fail(tmp_path, source, small_shm)
+    assert (failure["kind"], failure["reason"]) == ("shared-memory", "leak")
+    assert "kept[*]" in failure["cause"]
+
+
 def test_a_leak_that_exhausts_the_address_space(tmp_path):
     source = """
     import resource, psutil

@@ -63,6 +63,11 @@ class _History:
             ("host or container total", self.last("total_bytes")),
         )
 
+    def filled_shared_memory(self) -> bool:
+        total = self.last("shm_total_bytes")
+        mapped = max(self.series("shm_bytes"), default=0)
+        return bool(self.shared and total and mapped > (1 - BLAMED_SHARE) * total)
+
     def filled_memory(self) -> bool:
         """Whether the leaks are large enough to be why memory ran out."""
         used = sum(count for _, count in self.memory_figures()[:1])
@@ -82,6 +87,8 @@ def judge(run: Run, findings: Sequence[Finding], plain: Failure, said: Sighting)
         own_advice = said.name == "paging-file" and failure.reason != "leak"
         return replace(failure, advice=plain.advice) if own_advice else failure
     if plain.kind == "worker-killed" and said.name != "worker-crashed":
+        if history.filled_shared_memory():  # older torch dies of SIGBUS there, and may not say so
+            return _shared_memory(history, replace(plain, kind="shared-memory"))
         return _worker_killed(history, plain)
     return plain
 
@@ -204,9 +211,8 @@ def _worker_killed(history: _History, plain: Failure) -> Failure:
     if available is None or not total:
         return plain
     lowest = min(history.series("available_bytes"))
-    cause = (
-        f"{plain.cause} No leak was found; at the least, {size(lowest)} of {size(total)} was free."
-    )
+    found = "No leak was large enough for that" if history.leaks else "No leak was found"
+    cause = f"{plain.cause} {found}; at the least, {size(lowest)} of {size(total)} was free."
     if history.in_flight:
         cause += f" Workers x prefetch_factor is {history.in_flight:,} batches."
     if lowest < BLAMED_SHARE * total:
