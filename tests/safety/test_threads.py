@@ -3,6 +3,7 @@
 import contextlib
 import queue
 import re
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -14,6 +15,7 @@ from torch import nn
 from torch.optim import optimizer as optimizers
 
 import leakscope
+from leakscope._capture.base.frames import read_locals
 
 isolated = pytest.mark.isolated
 ROOT = Path(__file__).parents[2]
@@ -84,6 +86,35 @@ def test_graphs_from_before_are_no_growth_when_they_can_first_be_read():
     assert_found(report, skipped=True)
     assert report.findings[0].bytes_held == pytest.approx(40 * SAVED_BYTES, rel=0.1)
     assert keep_graphs(leaking=False, busy_at=range(10), earlier=200).verdict == "clean"
+
+
+@isolated
+@pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="only 3.11 has this race")
+def test_a_thread_may_end_while_a_stale_copy_of_its_variables_is_freed():
+    class Slow:
+        def __del__(self):  # a tensor, too, lets other threads run as it is freed
+            leave.set()
+            thread.join()
+
+    def work():
+        first, second = Slow(), 2
+        ready.put(sys._getframe())
+        copied.wait()
+        first = 1
+        ready.put(None)
+        leave.wait()
+        return first, second
+
+    ready, copied, leave = queue.SimpleQueue(), threading.Event(), threading.Event()
+    thread = threading.Thread(target=work)
+    thread.start()
+    frame = ready.get()
+    assert "first" in frame.f_locals
+    copied.set()
+    ready.get()
+    variables = dict(read_locals(frame, own_thread=False))
+    leave.set()
+    assert (variables["first"], variables["second"]) == (1, 2)
 
 
 @isolated

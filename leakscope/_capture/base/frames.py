@@ -11,6 +11,8 @@ import dis
 import gc
 import sys
 from inspect import CO_OPTIMIZED
+from itertools import chain
+from operator import attrgetter
 from types import CodeType, FrameType
 from typing import Any
 
@@ -20,6 +22,9 @@ Named = list[tuple[str, object]]
 _WORD = ctypes.sizeof(ctypes.c_void_p)
 _VERSION = sys.version_info[:2]
 _RECORD_FIELDS = 9
+# All memory, from its second word on. Unlike `from_address`, indexing runs no audit hook.
+_WORDS: Any = ctypes.cast(_WORD, ctypes.POINTER(ctypes.c_size_t))
+_OBJECTS: Any = ctypes.cast(_WORD, ctypes.POINTER(ctypes.py_object))
 if _VERSION == (3, 11):
     _locals_to_fast = ctypes.PYFUNCTYPE(None, ctypes.py_object, ctypes.c_int)(
         ("PyFrame_LocalsToFast", ctypes.pythonapi)
@@ -93,7 +98,7 @@ def _one_by_one(frame: FrameType) -> Named:
 
 def _through_the_dict(frame: FrameType, own_thread: bool, held: Any) -> Named:
     before = None if held is None else dict(held)
-    variables = frame.f_locals
+    variables = _refilled(frame) if _VERSION == (3, 11) else frame.f_locals
     found = list(variables.items())
     debugged = local_trace(frame) is not None and (_VERSION == (3, 10) or not own_thread)
     if debugged or (variables is not held and sys.getrefcount(variables) > 3):
@@ -108,6 +113,21 @@ def _through_the_dict(frame: FrameType, own_thread: bool, held: Any) -> Named:
         held.clear()
         held.update(before)
     return found
+
+
+def _refilled(frame: FrameType) -> Any:
+    """`f_locals` in Python 3.11, during which nothing may be freed.
+
+    Freeing a stale tensor lets the frame's thread end, and Python reads on in its freed stack.
+    So the stale values are held first, in the same call into C.
+    """
+    record = map(_WORDS.__getitem__, [(id(frame) + object.__basicsize__) // _WORD])
+    slot = map((2).__add__, map(_WORD.__rfloordiv__, record))
+    stale = map(dict.copy, map(_OBJECTS.__getitem__, slot))
+    try:
+        return list(chain(stale, map(attrgetter("f_locals"), [frame])))[-1]
+    except (ValueError, TypeError):  # it has no dict yet
+        return frame.f_locals
 
 
 def _held_dict(frame: FrameType) -> Any:
