@@ -98,7 +98,7 @@ def _one_by_one(frame: FrameType) -> Named:
 
 def _through_the_dict(frame: FrameType, own_thread: bool, held: Any) -> Named:
     before = None if held is None else dict(held)
-    variables = _refilled(frame) if _VERSION == (3, 11) else frame.f_locals
+    variables = frame.f_locals if own_thread or _VERSION != (3, 11) else _refilled(frame)
     found = list(variables.items())
     debugged = local_trace(frame) is not None and (_VERSION == (3, 10) or not own_thread)
     if debugged or (variables is not held and sys.getrefcount(variables) > 3):
