@@ -179,9 +179,21 @@ def through_a_pool(chore, stop):
             pool.submit(next, chore).result()
 
 
+def a_thread_each(chore, stop):
+    def once():
+        stale = torch.ones(256)
+        time.sleep(0.0002)
+        stale = next(chore)
+        return stale
+
+    while not stop.is_set():
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(once).result()
+
+
 def plan(seed):
     chance = random.Random(seed)
-    manners = (busily, busily, in_bursts, through_a_pool)
+    manners = (busily, busily, in_bursts, through_a_pool, a_thread_each)
     return [(chance.choice(manners), chance.choice(CHORES)) for _ in range(chance.randint(1, 4))]
 
 
