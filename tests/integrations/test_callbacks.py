@@ -49,8 +49,7 @@ def test_lightning_gives_epochs_phases_and_a_logger(python):
     rows = list(csv.DictReader(log.read_text().splitlines()))
     ours = {row["step"]: int(row["leakscope/cpu.heap"]) for row in rows if row["leakscope/cpu.rss"]}
     assert list(ours) == [row["step"] for row in rows if row["loss_step"]]
-    kept = 15 * 16 * 1024 * 4  # the heap is not read at every step, so either figure may be older
-    assert kept / 2 < ours["39"] - ours["24"] < 2 * kept
+    assert ours["39"] - ours["24"] == pytest.approx(15 * 16 * 1024 * 4, rel=0.2)
 
 
 @pytest.mark.parametrize("repaired", [False, True])

@@ -244,3 +244,31 @@ def test_a_pool_that_frees_a_checkpoint_in_no_time_does_not_raise_the_count():
         gauge.claim(level, unusual=True)
         assert gauge.level().bytes < level.bytes - (15 << 20)
         assert abs(gauge._own - own) < 100_000
+
+
+@isolated
+def test_what_we_keep_is_ours_beside_a_heartbeat_and_its_tensors_cause_no_drift():
+    from leakscope._capture.base.torch_private import undisturbed
+
+    def beat():
+        while (size := orders.get()) is not None:
+            theirs.append(torch.ones(size, dtype=torch.uint8))
+            answers.put(sum(range(100_000)))  # long enough to be noticed
+
+    def count_after(work, their_bytes=0):
+        level = gauge.level()
+        work()
+        orders.put(their_bytes)
+        answers.get()
+        gauge.claim(level, unusual=True)
+        return gauge.level().bytes - gauge._own
+
+    orders, answers, ours, theirs = queue.SimpleQueue(), queue.SimpleQueue(), [], []
+    threading.Thread(target=beat, daemon=True).start()
+    with watch() as scope, undisturbed():
+        gauge = scope._recorder._heap
+        start = count_after(int)
+        assert abs(count_after(lambda: ours.append(bytearray(400_000))) - start) < 50_000
+        assert abs(count_after(ours.clear) - start) < 50_000
+        counts = [count_after(int, 200_000) for _ in range(60)]
+    assert counts[-1] - counts[-31] == pytest.approx(30 * 200_000, rel=0.02)

@@ -41,6 +41,8 @@ _BYSTANDERS = (
     "zmq.",
     "tqdm.",
     "rich.",
+    "lightning.pytorch.callbacks.progress.",
+    "pytorch_lightning.callbacks.progress.",
     "torch.utils.data._utils.pin_memory.",
     "torch.multiprocessing.",
     "torch.storage.",

@@ -24,6 +24,7 @@ _SLOW_SECONDS = 0.004  # no second reading is then made to learn what a plain sn
 _FIRST_STEPS, _WIDENING = 64, 1.1
 _USUAL_LEAVINGS = 256 * KIB
 _IDLE_SECONDS = 0.0002
+_MOST_IN_DOUBT = 1 / 32  # of the small objects' bytes, since a search keeps notes on so many
 
 
 class Level(NamedTuple):
@@ -43,6 +44,7 @@ class HeapGauge:
         # gradients, and that must not look like a release by the program.
         self._passing = 0
         self._left = 0  # of that resident size, by our searches and parsing, as in Python's arenas
+        self._in_doubt = 0  # the part of our own that other threads may have allocated
         self._step = 0  # of the newest reading
 
     def affordable(self, step: int, seconds: float, urgent: bool) -> bool:
@@ -92,10 +94,23 @@ class HeapGauge:
         ran = after.others_seconds - before.others_seconds > _IDLE_SECONDS
         more_than_ours = -change > max(self._own, _USUAL_LEAVINGS)  # a pool frees in no time
         if more_than_ours or (ran and (before.others_working or after.others_working)):
-            change = after.small_objects - before.small_objects  # its tensors come and go
+            small = after.small_objects - before.small_objects
+            doubted = unusual and not more_than_ours
+            change = small + (self._claim_in_doubt(change - small, after) if doubted else 0)
         elif unusual:
             self._left = max(0, self._left + after.resident - before.resident)
         if unusual:
             self._own += change
         elif abs(change) <= _USUAL_LEAVINGS:
             self._own, self._passing = self._own + change, change
+
+    def _claim_in_doubt(self, change: int, level: Level) -> int:
+        """How much to take for ours, of a change in malloc's count while another thread ran.
+
+        Taking none would blame the program for our search. Taking all would drift, as that
+        thread's tensors come and go. So the sum stays between nothing and what we could hold.
+        """
+        most, was = int(_MOST_IN_DOUBT * level.small_objects), self._in_doubt
+        if abs(change) <= most:
+            self._in_doubt = max(0, min(was + change, max(most, was)))
+        return self._in_doubt - was
