@@ -237,6 +237,14 @@ def attached(obj: object) -> list[Any]:
     return [part for part in parts if type(part) is dict]
 
 
+def native_parts(obj: object) -> list[Any]:
+    """From Python 3.12 a `BytesIO` shows the collector its buffer, which its own size includes."""
+    parts = gc.get_referents(obj)
+    if issubclass(type(obj), io.BytesIO):
+        return [part for part in parts if type(part) is not bytes]
+    return parts
+
+
 def function_parts(function: Any) -> Named:
     """Closure variables and defaults, but not the globals, which lead everywhere."""
     found: Named = [

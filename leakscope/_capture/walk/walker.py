@@ -8,7 +8,6 @@ Otherwise a leaked entry that points back at the model would give the model its 
 
 from __future__ import annotations
 
-import gc
 import queue
 import re
 import sys
@@ -38,6 +37,7 @@ from leakscope._capture.walk.references import (
     cache_parts,
     class_variables,
     function_parts,
+    native_parts,
     read_slots,
 )
 from leakscope._capture.walk.roots import Space, Variables
@@ -273,7 +273,7 @@ class Walker:
                 known.add(id(obj.f_trace))
             if issubclass(type(namespace), dict):
                 known.update(map(id, dict.values(namespace)))  # type: ignore[arg-type]
-            parts = [part for part in gc.get_referents(obj) if id(part) not in known]
+            parts = [part for part in native_parts(obj) if id(part) not in known]
             self._nameless(obj, parts, layout, tally, weight, hops)
 
     def _nameless(
