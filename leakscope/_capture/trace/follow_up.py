@@ -6,9 +6,7 @@ What only a leak needs is imported when one shows, to keep it out of a healthy r
 from __future__ import annotations
 
 import contextlib
-import threading
 from collections import Counter
-from collections.abc import Iterator
 from types import FrameType
 from typing import TYPE_CHECKING
 
@@ -109,16 +107,8 @@ class FollowUp:
         """
         self._concluded = None
 
-    @contextlib.contextmanager
-    def unheard(self) -> Iterator[None]:
-        """The libraries that this thread calls meanwhile are not the program's."""
-        if (tracer := self._tracer) is not None:
-            tracer.deaf_to = threading.get_ident()
-        try:
-            yield
-        finally:
-            if tracer is not None:
-                tracer.deaf_to = None
+    def unheard(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext() if self._tracer is None else self._tracer.unheard()
 
     def end_step(self) -> bool:
         """Whether the trace has what it came for, and a snapshot should follow."""

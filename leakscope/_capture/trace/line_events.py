@@ -6,6 +6,7 @@ every thread.
 
 from __future__ import annotations
 
+import contextlib
 import sys
 import threading
 import time
@@ -92,6 +93,20 @@ class LineEvents:
         if (thread := get_ident()) != self._running:
             self._running = thread
             self.switches += 1
+
+    @contextlib.contextmanager
+    def lifted(self) -> Iterator[None]:
+        """A trace function slows every call of ours, and on Python 3.10 gives each a dict of its
+        variables, which a search would take for a holder.
+        """
+        ours = self._trace is not None and sys.gettrace() is self._trace
+        try:
+            if ours:
+                sys.settrace(None)
+            yield
+        finally:
+            if ours and sys.gettrace() is None:
+                sys.settrace(self._trace)
 
     def stop(self) -> None:
         self._stopped = True

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import _thread
+import contextlib
 import sys
 import threading
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from time import thread_time
 from types import FrameType
 from typing import Any, Protocol
@@ -61,7 +62,7 @@ class Tracer:
         self._switches = 0
         self._most = self._allowance = _MOST_WIDE_EVENTS if wide else _MOST_EVENTS
         self.seconds = 0.0  # that events have taken in this step
-        self.deaf_to: int | None = None  # a thread that is doing our own work
+        self._deaf_to: int | None = None  # a thread that is doing our own work
         self.additions: defaultdict[PathNode, Additions] = defaultdict(Additions)
         self._emptied: dict[PathNode, Line] = {}
         self.refilled: dict[PathNode, Line] = {}  # containers that one step empties and fills again
@@ -101,6 +102,16 @@ class Tracer:
         finally:
             self._lock.release()
 
+    @contextlib.contextmanager
+    def unheard(self) -> Iterator[None]:
+        """The libraries that this thread calls meanwhile are not the program's."""
+        try:
+            self._deaf_to = threading.get_ident()
+            with self._events.lifted():
+                yield
+        finally:
+            self._deaf_to = None
+
     def stop(self) -> None:
         self._events.stop()
         self._probes, self._meters, self._allowance = [], {}, 0
@@ -109,7 +120,7 @@ class Tracer:
         self._ages.begin_line(sequence_nr(), None)
 
     def _on_event(self, frame: FrameType, leaving: bool, value: object) -> None:
-        if self.deaf_to == threading.get_ident():
+        if self._deaf_to == threading.get_ident():
             return
         self._allowance -= 1
         if self._allowance <= 0 or self.seconds > _MOST_SECONDS:
