@@ -48,9 +48,8 @@ class Channels(Record, frozen=True):
     """Names more columns of the rows that follow, each as `device.counter`.
 
     cpu: `rss`; `heap` (malloc's bytes in use plus an estimate for small Python objects, less our
-    own); `small_objects` (that estimate); `malloc_free` (what malloc keeps for reuse, and what
-    our own work has left resident); `virtual`
-    (the address space); `pinned`.
+    own); `small_objects` (that estimate's part of it); `malloc_free` (what malloc keeps for reuse,
+    and what our own work has left resident); `virtual` (the address space); `pinned`.
     cuda:N: `requested`, `allocated`, `reserved`, `inactive_split`, `allocations`,
     `retries`, and from NVML `process` and `device_used`. None is a counter not read at that step.
     """

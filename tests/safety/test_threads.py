@@ -224,12 +224,12 @@ def test_what_another_thread_frees_during_our_work_does_not_raise_the_count():
         gauge = scope._recorder._heap
         pool.submit(work)
         wait_for("holding")
-        own, level = gauge._own, gauge.level()
+        own, level = gauge._own.bytes, gauge.level()
         stage.append("free")
         wait_for("freed")
         gauge.claim(level, unusual=True)
         assert gauge.level().bytes < level.bytes - (1 << 20)
-        assert abs(gauge._own - own) < 100_000
+        assert abs(gauge._own.bytes - own) < 100_000
 
 
 @isolated
@@ -239,11 +239,11 @@ def test_a_pool_that_frees_a_checkpoint_in_no_time_does_not_raise_the_count():
     with ThreadPoolExecutor(1) as pool, watch() as scope, undisturbed():
         gauge, checkpoints = scope._recorder._heap, [torch.ones(4 << 20)]
         pool.submit(int).result()
-        own, level = gauge._own, gauge.level()
+        own, level = gauge._own.bytes, gauge.level()
         pool.submit(checkpoints.clear).result()
         gauge.claim(level, unusual=True)
         assert gauge.level().bytes < level.bytes - (15 << 20)
-        assert abs(gauge._own - own) < 100_000
+        assert abs(gauge._own.bytes - own) < 100_000
 
 
 @isolated
@@ -261,7 +261,7 @@ def test_what_we_keep_is_ours_beside_a_heartbeat_and_its_tensors_cause_no_drift(
         orders.put(their_bytes)
         answers.get()
         gauge.claim(level, unusual=True)
-        return gauge.level().bytes - gauge._own
+        return gauge.level().bytes - gauge._own.bytes
 
     orders, answers, ours, theirs = queue.SimpleQueue(), queue.SimpleQueue(), [], []
     threading.Thread(target=beat, daemon=True).start()

@@ -6,7 +6,9 @@ quarter of a second, so readings are rationed by the time that they take.
 
 from __future__ import annotations
 
+import gc
 import sys
+from dataclasses import dataclass
 from time import perf_counter, process_time, thread_time
 from typing import NamedTuple
 
@@ -35,14 +37,21 @@ class Level(NamedTuple):
     resident: int  # less malloc's free blocks
 
 
+@dataclass(slots=True)
+class _Share:
+    bytes: int = 0
+    small_objects: int = 0  # their part of it
+
+
 class HeapGauge:
     def __init__(self, rows: Rows, journal: Journal, budget: float) -> None:
         self._rows, self._journal, self._budget = rows, journal, budget
         self._spent = self._last_cost = 0.0
-        self._own = self._count = 0
-        # What the last walk left. The next step frees some of it, such as the wrappers of
-        # gradients, and that must not look like a release by the program.
-        self._passing = 0
+        self._own, self._count = _Share(), _Share()
+        # What our work has left since the last reading. The next step frees some of it, and that
+        # must not look like a release by the program: the wrappers of gradients after a walk, and
+        # the free lists that we filled if there is a full collection.
+        self._passing, self._collections = _Share(), 0
         self._left = 0  # of that resident size, by our searches and parsing, as in Python's arenas
         self._in_doubt = 0  # the part of our own that other threads may have allocated
         self._step = 0  # of the newest reading
@@ -58,16 +67,26 @@ class HeapGauge:
         began, working, last, self._step = perf_counter(), thread_time(), self._step, step
         if (level := self.level()) is not None:
             if step != last:
-                self._own -= max(0, min(self._passing, self._count - (level.bytes - self._own)))
-                self._passing = 0
-            self._count = level.bytes - self._own
-            self._rows.gauge(step, "cpu.heap", self._count)
-            self._rows.gauge(step, "cpu.small_objects", self._rows.host.small_objects)
+                self._give_up_passing(level)
+            self._count = count = self._less_ours(level)
+            self._rows.gauge(step, "cpu.heap", count.bytes)
+            self._rows.gauge(step, "cpu.small_objects", count.small_objects)
             self._rows.gauge(step, "cpu.malloc_free", self._rows.host.malloc_free + self._left)
             self._rows.gauge(step, "cpu.virtual", self._rows.host.virtual())
         self._spent += perf_counter() - began
         self._last_cost = thread_time() - working
         return level
+
+    def _less_ours(self, level: Level) -> _Share:
+        return _Share(level.bytes - self._own.bytes, level.small_objects - self._own.small_objects)
+
+    def _give_up_passing(self, level: Level) -> None:
+        passing, count, self._passing = self._passing, self._less_ours(level), _Share()
+        before, self._collections = self._collections, gc.get_stats()[-1]["collections"]
+        small = max(0, min(passing.small_objects, self._count.small_objects - count.small_objects))
+        small *= before != self._collections
+        self._own.bytes -= max(small, min(passing.bytes, self._count.bytes - count.bytes))
+        self._own.small_objects -= small
 
     def level(self) -> Level | None:
         host = self._rows.host
@@ -90,19 +109,20 @@ class HeapGauge:
         after = self.level() if before is not None and worth_it else None
         if before is None or after is None:
             return
-        change = after.bytes - before.bytes
+        change, small = after.bytes - before.bytes, after.small_objects - before.small_objects
         ran = after.others_seconds - before.others_seconds > _IDLE_SECONDS
-        more_than_ours = -change > max(self._own, _USUAL_LEAVINGS)  # a pool frees in no time
+        more_than_ours = -change > max(self._own.bytes, _USUAL_LEAVINGS)  # a pool frees in no time
         if more_than_ours or (ran and (before.others_working or after.others_working)):
-            small = after.small_objects - before.small_objects
             doubted = unusual and not more_than_ours
             change = small + (self._claim_in_doubt(change - small, after) if doubted else 0)
         elif unusual:
             self._left = max(0, self._left + after.resident - before.resident)
-        if unusual:
-            self._own += change
-        elif abs(change) <= _USUAL_LEAVINGS:
-            self._own, self._passing = self._own + change, change
+        if unusual or abs(change) <= _USUAL_LEAVINGS:
+            self._own.bytes += change
+            self._own.small_objects += small
+            self._passing.small_objects += small
+            if not unusual:
+                self._passing.bytes = change
 
     def _claim_in_doubt(self, change: int, level: Level) -> int:
         """How much to take for ours, of a change in malloc's count while another thread ran.

@@ -52,7 +52,7 @@ class Searcher:
         if uncertain:  # the counters will size that suspect
             self.stop()
             return []
-        levels, small = self._rows.levels(), self._rows.host.small_objects
+        levels, small = self._rows.levels(), self._rows.newest().get("cpu.small_objects", 0)
         self._fewest_small = min(small, self._fewest_small or small)
         levels["cpu"] -= min(small - self._fewest_small, FREE_LIST_BYTES)
         affordable = self._allowance.open

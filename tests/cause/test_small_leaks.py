@@ -1,0 +1,35 @@
+"""Leaks not far above the threshold, which leakscope's own memory must neither hide nor resize."""
+
+import sys
+
+import pytest
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs glibc's counter")
+PROGRAM = """
+    import ctypes, gc, threading, time
+    def beat():
+        while True:
+            time.sleep(0.005)
+    def main(steps):
+        malloc = ctypes.CDLL(None).malloc
+        net = torch.nn.Sequential(*(torch.nn.Linear(8, 8) for _ in range(20)))
+        adam = torch.optim.Adam(net.parameters())
+        gc.freeze()
+        if {heartbeat}:
+            threading.Thread(target=beat, daemon=True).start()
+        for _ in steps:
+            adam.zero_grad()
+            net(torch.ones(8)).sum().backward()
+            adam.step()
+            if not FIXED:
+                malloc(12_000)
+            if {collect}:
+                gc.collect()
+"""
+
+
+@pytest.mark.parametrize(("collect", "heartbeat"), [(False, False), (True, False), (False, True)])
+def test_a_small_leak_in_c_is_found_and_sized(leak, collect, heartbeat):
+    finding = leak(PROGRAM.format(collect=collect, heartbeat=heartbeat), steps=60)
+    assert finding["kind"] == "unattributed"
+    assert finding["bytes_per_step"] == pytest.approx(12_000, rel=0.2)
