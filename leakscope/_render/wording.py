@@ -18,7 +18,7 @@ from leakscope._render.patches import added_lines
 from leakscope._units import duration, plural, size
 
 TONES = {"leak": "bad", "clean": "good", "inconclusive": "unsure"}
-NO_HOLDER = "no Python object holds it"
+NO_HOLDER = "none was found"
 COUNTERS = {
     "requested": "requested from the allocator",
     "allocated": "allocated",

@@ -33,3 +33,28 @@ def test_a_small_leak_in_c_is_found_and_sized(leak, collect, heartbeat):
     finding = leak(PROGRAM.format(collect=collect, heartbeat=heartbeat), steps=60)
     assert finding["kind"] == "unattributed"
     assert finding["bytes_per_step"] == pytest.approx(12_000, rel=0.2)
+
+
+SMALL_OBJECTS = """
+    import logging
+    def main(steps):
+        for step in steps:
+            for worker in range(25):
+                logging.getLogger(f"job-{0 if FIXED else step}-{worker}")
+"""
+
+
+def test_small_objects_are_noted_while_free_lists_could_explain_them_and_then_accused(watch, leak):
+    def kinds(report):
+        return [note["kind"] for note in report["notes"]]
+
+    assert "free-lists" in kinds(watch(SMALL_OBJECTS, steps=60))
+    assert "free-lists" not in kinds(watch(SMALL_OBJECTS, "fixed", steps=60))
+    unsearched = leak(SMALL_OBJECTS, steps=600)
+    assert unsearched["holder"] is None and "has not been searched" in unsearched["fix"]
+
+
+def test_a_registry_is_found_though_each_entry_points_back_at_it(leak):
+    finding = leak(SMALL_OBJECTS.replace("range(25)", "range(500)"), steps=100)
+    assert finding["holder"] == "logging.Logger.manager.loggerDict[*]"
+    assert finding["stored_at"]["source"].startswith("logging.getLogger(")

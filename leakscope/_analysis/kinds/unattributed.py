@@ -34,6 +34,10 @@ _UNKNOWN_FIX = (
     "No Python object holds it, so look for a cache or a missing release in the compiled code "
     "that {line} calls, or for a context such as torch.autocast that is never left."
 )
+_UNSEARCHED_FIX = (
+    "The heap has not been searched for a holder inside a library. Watch more steps, or set "
+    "snapshot_every (--snapshot-every) to have it searched sooner."
+)
 
 
 def _growing_orphans(run: Run, gain: Gain) -> Orphans | None:
@@ -86,6 +90,8 @@ def in_heap(gain: Gain) -> Finding:
         summary = "reference cycles that the garbage collector cannot free pile up"
     elif orphans:
         summary = "tensors pile up that only C++ code holds"
+    elif not run.all(Census) and not at:
+        summary, fix = "memory grows that none of your variables holds", _UNSEARCHED_FIX
     searched = "a search of the whole heap" if run.all(Census) else "the snapshots"
     found = finding_of(
         gain,

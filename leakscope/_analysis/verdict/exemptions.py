@@ -182,14 +182,24 @@ EXEMPTIONS = (
     Exemption(
         "in-flight",
         lambda gain: gain.suspect is None and _has_threads(gain),
-        lambda gain: 2 * gain.fell,  # what other threads are working on comes and goes
+        lambda gain: 2 * gain.fell,
+        "{what} rose by {bytes}, while other threads' work came and went. A leak of up to {limit} "
+        "in all could hide in that; a longer run would show it.",
+        always_noted=True,
     ),
     Exemption(
         "no-heap-counter",
         lambda gain: gain.suspect is None and not gain.precise,
         lambda gain: SMALLEST_IN_RSS * max(gain.span, WARM_UP_WORTH),
     ),
-    Exemption("free-lists", _is_free_lists, lambda _: FREE_LIST_BYTES),  # CPython's freed tuples
+    Exemption(
+        "free-lists",
+        _is_free_lists,
+        lambda _: FREE_LIST_BYTES,
+        "{what} rose by {pace}, mostly in small Python objects. Python keeps up to {limit} of "
+        "those for reuse, so only a longer run would show a leak of them.",
+        always_noted=True,
+    ),
     Exemption(
         "bounded",
         lambda gain: (

@@ -65,7 +65,7 @@ class Climb:
             if trail.owner is not None or self._levels >= _MOST_LEVELS:
                 trail.heads = []
             trail.passed.update(map(id, trail.heads))
-            del trail.heads[_WIDEST:]
+            trail.heads = _rarest(trail.heads)
             trail.types += (class_name(type(head)) for head in trail.heads)
 
     def ascend(self, ours: set[int]) -> list[tuple[Trail, Any]]:
@@ -82,3 +82,12 @@ class Climb:
                     trail.heads.append(obj)
         lost = [trail for trail in trails if not trail.heads]
         return [(t, next(head for head in heads if id(head) in below[t])) for t in lost]
+
+
+def _rarest(heads: list[Any]) -> list[Any]:
+    """A crowd of alike referrers is most often entries that point back at their registry."""
+    if len(heads) <= _WIDEST:
+        return heads
+    shapes = [(id(type(head)), type(head) is dict and len(head)) for head in heads]
+    counts = Counter(shapes)
+    return [heads[n] for n in sorted(range(len(heads)), key=lambda n: counts[shapes[n]])[:_WIDEST]]
