@@ -141,3 +141,16 @@ def test_a_cycle_that_a_library_closes_once_in_each_fold(forker, tmp_path):
     """
     done = forker.script(tmp_path, source)
     assert done.stdout == "<cycle> Engine.handlers self.handlers.append((handler, self))\n"
+
+
+def test_a_registry_is_found_though_each_entry_points_back_at_it(leak):
+    source = """
+        import logging
+        def main(steps):
+            for step in steps:
+                for worker in range(500):
+                    logging.getLogger(f"job-{0 if FIXED else step}-{worker}")
+    """
+    finding = leak(source, steps=100)
+    assert finding["holder"] == "logging.Logger.manager.loggerDict[*]"
+    assert finding["stored_at"]["source"].startswith("logging.getLogger(")

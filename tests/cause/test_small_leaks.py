@@ -36,11 +36,13 @@ def test_a_small_leak_in_c_is_found_and_sized(leak, collect, heartbeat):
 
 
 SMALL_OBJECTS = """
-    import logging
+    import ctypes
     def main(steps):
         for step in steps:
-            for worker in range(25):
-                logging.getLogger(f"job-{0 if FIXED else step}-{worker}")
+            for number in range(200):
+                name = f"job-{step}-{number}"
+                if not FIXED:
+                    ctypes.pythonapi.Py_IncRef(ctypes.py_object(name))
 """
 
 
@@ -50,11 +52,5 @@ def test_small_objects_are_noted_while_free_lists_could_explain_them_and_then_ac
 
     assert "free-lists" in kinds(watch(SMALL_OBJECTS, steps=60))
     assert "free-lists" not in kinds(watch(SMALL_OBJECTS, "fixed", steps=60))
-    unsearched = leak(SMALL_OBJECTS, steps=600)
+    unsearched = leak(SMALL_OBJECTS, steps=400)
     assert unsearched["holder"] is None and "has not been searched" in unsearched["fix"]
-
-
-def test_a_registry_is_found_though_each_entry_points_back_at_it(leak):
-    finding = leak(SMALL_OBJECTS.replace("range(25)", "range(500)"), steps=100)
-    assert finding["holder"] == "logging.Logger.manager.loggerDict[*]"
-    assert finding["stored_at"]["source"].startswith("logging.getLogger(")
