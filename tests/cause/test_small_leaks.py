@@ -4,6 +4,8 @@ import sys
 
 import pytest
 
+import leakscope
+
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs glibc's counter")
 PROGRAM = """
     import ctypes, gc, threading, time
@@ -52,5 +54,12 @@ def test_small_objects_are_noted_while_free_lists_could_explain_them_and_then_ac
 
     assert "free-lists" in kinds(watch(SMALL_OBJECTS, steps=60))
     assert "free-lists" not in kinds(watch(SMALL_OBJECTS, "fixed", steps=60))
-    unsearched = leak(SMALL_OBJECTS, steps=400)
-    assert unsearched["holder"] is None and "has not been searched" in unsearched["fix"]
+    assert leak(SMALL_OBJECTS, steps=400)["kind"] == "unattributed"
+
+
+def test_only_a_search_shows_that_no_python_object_holds_it(leak, tmp_path):
+    assert "No Python object" in leak(PROGRAM.format(collect=0, heartbeat=0), steps=60)["fix"]
+    run_file, searched = tmp_path / "run.leaks", ('"record":"census"', '"record":"allocation"')
+    lines = run_file.read_text().splitlines(keepends=True)
+    run_file.write_text("".join(line for line in lines if not any(s in line for s in searched)))
+    assert "has not been searched" in leakscope.load(run_file).findings[0].fix
