@@ -154,3 +154,19 @@ def test_a_registry_is_found_though_each_entry_points_back_at_it(leak):
     finding = leak(source, steps=100)
     assert finding["holder"] == "logging.Logger.manager.loggerDict[*]"
     assert finding["stored_at"]["source"].startswith("logging.getLogger(")
+
+
+def test_small_graphs_that_a_log_handler_keeps(leak):
+    source = """
+        import logging.handlers
+        def main(steps):
+            net = torch.nn.Sequential(*(torch.nn.Linear(8, 8) for _ in range(6)))
+            log = logging.getLogger("train")
+            log.addHandler(logging.handlers.BufferingHandler(10**9))
+            for _ in steps:
+                loss = net(torch.ones(8)).sum()
+                loss.backward()
+                log.warning("loss %s", "is low" if FIXED else loss)
+    """
+    finding = leak(source, steps=80)
+    assert finding["kind"] == "retained-graph" and "buffer[*].args" in finding["holder"]

@@ -150,3 +150,17 @@ def test_threads_that_never_end(leak):
     assert finding["holder"] == "threading._active[*].batch" and "join" in finding["fix"]
     assert sys.version_info < (3, 11) or finding["stored_at"]["source"] == "thread.start()"
     assert finding["bytes_per_step"] == pytest.approx(1024 * KIB, rel=0.1)
+
+
+def test_a_context_variables_value(leak):
+    finding = leak("""
+        import contextvars
+        outputs = contextvars.ContextVar("outputs")
+        def main(steps):
+            outputs.set([])
+            for _ in steps:
+                output = torch.zeros(16384)
+                outputs.get().append(None if FIXED else output)
+    """)
+    assert finding["holder"] == "outputs[*]"
+    assert finding["stored_at"]["source"].startswith("outputs.get().append(")

@@ -33,7 +33,7 @@ from leakscope._capture.search.listing import Marker
 from leakscope._capture.search.region import Region
 from leakscope._capture.search.sweep import Sweep
 from leakscope._capture.search.unreachable import Unreachable, held_at_top
-from leakscope._capture.search.weight import Scales
+from leakscope._capture.search.weight import Scales, Weight
 from leakscope._capture.source.syntax import Sources
 from leakscope._capture.walk.roots import loaded_modules
 from leakscope._capture.walk.snapshot import Snapshotter
@@ -170,8 +170,13 @@ class Round:
                 owner is known or (type(owner) is str and owner == known) for known in anchors
             ):
                 anchors.append(owner)
-        users_gain = sum(trail.gain.bytes for trail in trails if trail.owner is USER)
-        self._snapshotter.thorough |= users_gain > self._recording.options.threshold
+        users = Weight()
+        for trail in trails:
+            if trail.owner is USER:
+                users.add(trail.gain)
+        self._snapshotter.thorough |= (
+            users.unsure or users.bytes > self._recording.options.threshold
+        )
 
 
 def _weigh_grown(grown: dict[int, tuple[int, Any]], scales: Scales) -> list[Trail]:

@@ -16,6 +16,7 @@ import types
 import weakref
 from collections import OrderedDict, deque
 from collections.abc import Callable
+from contextvars import ContextVar
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any
@@ -238,9 +239,10 @@ def attached(obj: object) -> list[Any]:
 
 
 def native_parts(obj: object) -> list[Any]:
-    """From Python 3.12 a `BytesIO` shows the collector its buffer, which its own size includes."""
     parts = gc.get_referents(obj)
-    if issubclass(type(obj), io.BytesIO):
+    if type(obj) is ContextVar:  # its value lives in the thread's state, where no variable leads
+        return [*parts, obj.get(None)]
+    if issubclass(type(obj), io.BytesIO):  # from Python 3.12 they include what its size does
         return [part for part in parts if type(part) is not bytes]
     return parts
 
