@@ -170,3 +170,19 @@ def test_small_graphs_that_a_log_handler_keeps(leak):
     """
     finding = leak(source, steps=80)
     assert finding["kind"] == "retained-graph" and "buffer[*].args" in finding["holder"]
+
+
+def test_what_a_generator_expression_iterates_over_has_a_readable_name(leak):
+    finding = leak("""
+        class Reader:
+            def __init__(self):
+                self.seen = []
+            def __iter__(self):
+                return self
+            def __next__(self):
+                self.seen.append(None if FIXED else torch.zeros(16384))
+        def main(steps):
+            steps = iter(steps)
+            None in (next(steps, None) for _ in Reader())
+    """)
+    assert finding["holder"] == "<loop iterator>.seen[*]"

@@ -151,7 +151,8 @@ class Roots:
         code = frame.f_code
         if is_function(frame):
             space = Space(f"a local of {code.co_name}{thread}")
-            yield Variables(space, read_locals(frame, own), code)
+            named = read_locals(frame, own)  # a comprehension calls what it iterates over ".0"
+            yield Variables(space, [(LOOP_ITERATOR if n == ".0" else n, v) for n, v in named], code)
         elif frame.f_locals is not frame.f_globals and type(frame.f_locals) is dict:
             space = Space(f"a variable of {code.co_name}")
             yield Variables(space, _public(frame.f_locals), frame.f_locals)
