@@ -228,8 +228,9 @@ def outcome(seed, steps, seconds):
         faulthandler.enable()
         faulthandler.register(signal.SIGALRM, chain=True)
         signal.alarm(seconds)
-        # After a fork torch rebuilds its autograd engine at first use, with no lock. Two threads
-        # that get there together crash, watched or not.
+        # After a fork torch rebuilds its thread pool and autograd engine at first use, with no
+        # lock. Two threads that get there together fail, watched or not.
+        torch.set_num_threads(1)
         deep(*weights(), 1)
         try:
             program(seed, steps)
