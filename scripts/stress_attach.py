@@ -78,7 +78,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("kinds", nargs="*", default=list(KINDS))
     parser.add_argument("--attaches", type=int, default=200)
-    parser.add_argument("--cuda-python")
+    parser.add_argument("--cuda-python", type=os.path.abspath)
     args = parser.parse_args()
     kinds = args.kinds + ["cuda"] * bool(args.cuda_python)
     each = min(ATTACHES_EACH, -(-args.attaches // len(kinds)))

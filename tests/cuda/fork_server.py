@@ -45,6 +45,7 @@ def call(folder, file, code, cells, defaults, args):
 def main():
     torch.set_num_threads(1)
     folder = serve()
+    torch.set_num_threads(1)  # rebuilds torch's pool after the fork, before threads can race to
     request = pickle.loads((folder / "request").read_bytes())
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     for number, name in ((1, "stdout"), (2, "stderr")):
