@@ -4,6 +4,7 @@ It repeats one seeded job until the file `stop` exists, and exits 1 if a result 
 the first. After each round it writes to `state.json` all that attaching must leave as it was.
 """
 
+import contextlib
 import gc
 import hashlib
 import http.client
@@ -89,8 +90,9 @@ def serve():
 def state():
     files = []
     for number in os.listdir("/proc/self/fd"):
-        if os.path.isfile(link := f"/proc/self/fd/{number}"):
-            files.append(os.path.realpath(link))
+        with contextlib.suppress(FileNotFoundError):  # another thread has just closed it
+            if os.path.isfile(link := f"/proc/self/fd/{number}"):
+                files.append(os.readlink(link))
     status = Path("/proc/self/status").read_text().splitlines()
     return {
         "hooks": [
