@@ -33,7 +33,8 @@ def test_a_leak_has_its_holder_line_rate_and_whole_size(start, attach, kind, uni
     assert (finding["kind"], finding["holder"]) == ("retained-graph", "history[*]")
     traced = kind == "training" or sys.version_info >= (3, 11)  # 3.10 traces no other thread
     assert (finding["stored_at"]["source"], finding["stored_observed"]) == (LINE, traced)
-    assert GRAPH_BYTES < finding["bytes_per_step"] < 1.15 * GRAPH_BYTES  # with nodes and weights
+    # Nodes add 5%. Their size is a guess in a snapshot that meets another thread at work.
+    assert finding["bytes_per_step"] == pytest.approx(1.05 * GRAPH_BYTES, rel=0.1)
     earlier = finding["bytes_in_all"] - finding["bytes_held"]
     assert 500 * GRAPH_BYTES < earlier < 1.15 * (500 + 20 * rounds) * GRAPH_BYTES
     largest = next(note for note in report["notes"] if note["kind"] == "held")
