@@ -112,9 +112,10 @@ def test_a_scope_in_each_of_three_threads():
         with watch(out=f"{number}.leaks") as scope:
             for _ in scope.steps(range(30 + number)):
                 kept.append(torch.ones(N))
+        all_closed.wait()  # until then, another scope may be tracing every thread
         traces.append(sys.gettrace())
 
-    traces, before = [], hooks()
+    traces, before, all_closed = [], hooks(), threading.Barrier(3)
     threads = [threading.Thread(target=train, args=(number,)) for number in range(3)]
     for action in (threading.Thread.start, threading.Thread.join):
         list(map(action, threads))

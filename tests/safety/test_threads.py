@@ -272,3 +272,21 @@ def test_what_we_keep_is_ours_beside_a_heartbeat_and_its_tensors_cause_no_drift(
         assert abs(count_after(ours.clear) - start) < 50_000
         counts = [count_after(int, 200_000) for _ in range(60)]
     assert counts[-1] - counts[-31] == pytest.approx(30 * 200_000, rel=0.02)
+
+
+def test_a_line_that_waited_for_the_trace_to_stop_adds_nothing_to_it():
+    from leakscope._capture.base.usercode import UserCode
+    from leakscope._capture.trace.tracer import Tracer
+    from leakscope._capture.walk.node_ages import NodeAges
+
+    class StopsFirst:
+        def acquire(self, timeout):
+            tracer._lock = threading.RLock()
+            tracer.stop()
+            return tracer._lock.acquire()
+
+    for stops in (False, True):
+        tracer = Tracer(UserCode((), str(ROOT)), NodeAges(), [], {}, False, None)
+        tracer._lock = StopsFirst() if stops else tracer._lock
+        tracer._on_event(sys._getframe(), False, None)
+        assert bool(tracer.ran) != stops

@@ -119,9 +119,7 @@ class FollowUp:
         tracer.end_step()
         self._traced.update(self._open.keys())
         waiting = any(
-            not tracer.additions[place].lasting()
-            and place not in tracer.refilled
-            and place not in tracer.dropped
+            place not in tracer.answered
             and self._traced[place] < self._most_steps
             and (suspect.container or self._traced[place] > 1)  # a variable's store has no probe
             for place, suspect in self._open.items()

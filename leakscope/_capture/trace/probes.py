@@ -8,7 +8,7 @@ import signal
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, islice
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -54,7 +54,8 @@ def _threads_started(namespace: dict[str, Any]) -> int:
 def _ends_light(container: Any) -> bool:
     """Whether the newest entry has no model yet: a trial's record is made before its model."""
     if type(container) is dict:
-        level = [*islice(reversed(container.values()), 1)]
+        # Begun and ended in one C call, in which no other thread can change its size.
+        level = [*islice(chain.from_iterable(map(reversed, [container.values()])), 1)]
     elif type(container) is list:
         level = container[-1:]
     else:

@@ -62,11 +62,13 @@ class Tracer:
         self._switches = 0
         self._most = self._allowance = _MOST_WIDE_EVENTS if wide else _MOST_EVENTS
         self.seconds = 0.0  # that events have taken in this step
+        self._stopped = False
         self._deaf_to: int | None = None  # a thread that is doing our own work
         self.additions: defaultdict[PathNode, Additions] = defaultdict(Additions)
         self._emptied: dict[PathNode, Line] = {}
         self.refilled: dict[PathNode, Line] = {}  # containers that one step empties and fills again
         self.dropped: dict[PathNode, Line] = {}  # containers that the program let go of
+        self.answered: set[PathNode] = set()  # at a step's end, as other threads go on adding
         self.ran: dict[tuple[str, int], None] = {}
         # A step may run thousands of libraries' lines, so a file's are the bits of one number.
         self.library_lines: defaultdict[str, int] = defaultdict(int)
@@ -96,6 +98,8 @@ class Tracer:
             self._emptied.clear()
             for additions in self.additions.values():
                 additions.end_step()
+            lasting = (place for place, each in self.additions.items() if each.lasting())
+            self.answered = {*lasting, *self.refilled, *self.dropped}
             if self._listener is not None:
                 self._listener.end_step()
             self._allowance, self.seconds = self._most, 0.0
@@ -113,6 +117,7 @@ class Tracer:
             self._deaf_to = None
 
     def stop(self) -> None:
+        self._stopped = True
         self._events.stop()
         self._probes, self._meters, self._allowance = [], {}, 0
         if self._lock.acquire(timeout=_LONGEST_WAIT):  # another thread may be in its last poll
@@ -132,6 +137,8 @@ class Tracer:
             return
         began = thread_time()
         try:
+            if self._stopped:  # while this thread waited; what was noted is being read by now
+                return
             self._poll(self._blamed())
             if leaving:  # so it is no frame that outlasts the step, whatever it seemed at first
                 self._positions.outer.discard(frame.f_code)
