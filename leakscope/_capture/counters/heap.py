@@ -6,13 +6,13 @@ quarter of a second, so readings are rationed by the time that they take.
 
 from __future__ import annotations
 
-import gc
 import sys
 from dataclasses import dataclass
 from time import perf_counter, process_time, thread_time
 from typing import NamedTuple
 
 from leakscope._capture.base import threads
+from leakscope._capture.counters.host import full_collections
 from leakscope._capture.counters.rows import Rows
 from leakscope._runfile import Journal
 from leakscope._units import KIB
@@ -82,9 +82,9 @@ class HeapGauge:
 
     def _give_up_passing(self, level: Level) -> None:
         passing, count, self._passing = self._passing, self._less_ours(level), _Share()
-        before, self._collections = self._collections, gc.get_stats()[-1]["collections"]
-        small = max(0, min(passing.small_objects, self._count.small_objects - count.small_objects))
-        small *= before != self._collections
+        before, self._collections = self._collections, full_collections()
+        fall = self._count.small_objects - count.small_objects
+        small = max(0, min(passing.small_objects, fall)) if before != self._collections else 0
         self._own.bytes -= max(small, min(passing.bytes, self._count.bytes - count.bytes))
         self._own.small_objects -= small
 

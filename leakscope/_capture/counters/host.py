@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import gc
 import mmap
 import os
 import re
@@ -95,6 +96,10 @@ class HostCounters:
         if self._statm is not None:
             os.close(self._statm)
             self._statm = None
+
+
+def full_collections() -> int:
+    return int(gc.get_stats()[-1]["collections"])
 
 
 def read_worker(pid: int) -> Worker | None:

@@ -17,6 +17,7 @@ from typing import Any
 
 import numpy as np
 
+from leakscope._capture.counters.host import full_collections
 from leakscope._capture.search.listing import stretch
 
 _SLICE = 200_000  # objects
@@ -32,10 +33,6 @@ _BARREN = (
 )
 
 
-def _full_collections() -> int:
-    return int(gc.get_stats()[-1]["collections"])
-
-
 class Sweep:
     def __init__(self, earlier: Sweep | None) -> None:
         self._table = np.zeros((2, 1), np.intp)  # ids, and lengths
@@ -44,11 +41,11 @@ class Sweep:
         self._earlier: Any = earlier and earlier._table[:, np.argsort(earlier._table[0])]
         self.frozen = True  # as far as it has seen, `gc.freeze` hides the modules
         self._position = 0
-        self._collections: int | None = _full_collections()
+        self._collections: int | None = full_collections()
 
     def advance(self) -> bool:
         """Returns whether it has reached the end."""
-        if self._collections not in (None, _full_collections()):  # which reorders the objects
+        if self._collections not in (None, full_collections()):  # which reorders the objects
             self._position, self._collections = 0, None
         self.drop_the_dead()
         objects, places = stretch(self._position, _SLICE)
