@@ -19,6 +19,11 @@ def on_fork(
         os.register_at_fork(before=before, after_in_parent=in_parent, after_in_child=in_child)
 
 
+# They follow all our other hooks, which may let another thread run: the first given runs last.
+last_before: list[Callable[[], object]] = []
+on_fork(before=lambda: [act() for act in last_before])
+
+
 def become(words: Sequence[str]) -> NoReturn:
     if sys.platform == "win32":  # where `exec` starts another process, and ends this one at once
         import subprocess

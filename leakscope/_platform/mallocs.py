@@ -10,36 +10,11 @@ from typing import Any
 
 import psutil
 
-from leakscope._platform import threads
-from leakscope._platform.forks import on_fork
-
 Count = Callable[[], tuple[int, int]]  # bytes in use, and free ones that malloc keeps
 _WRAP = 1 << 32
 
 
-class _Lists:
-    """glibc adds to some free lists with no lock, so a fork beside a thread at work can copy one
-    half changed. The child may never use it, but a count walks them all, and would crash.
-    """
-
-    torn = forking_aside = False
-
-    @classmethod
-    def before_fork(cls) -> None:
-        cls.forking_aside = not threads.in_main()
-
-    @classmethod
-    def in_child(cls) -> None:
-        cls.torn |= cls.forking_aside
-
-
-on_fork(before=_Lists.before_fork, in_child=_Lists.in_child)
-
-
 def _mallinfo(name: str, field: Any) -> Count:
-    if _Lists.torn:
-        raise OSError("malloc's lists may have been copied half changed")
-
     class Info(ctypes.Structure):
         _fields_ = (
             ("before", field * 4),

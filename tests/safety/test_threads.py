@@ -5,6 +5,7 @@ import faulthandler
 import os
 import queue
 import re
+import subprocess
 import sys
 import threading
 import time
@@ -400,3 +401,53 @@ def test_a_line_that_waited_for_the_trace_to_stop_adds_nothing_to_it():
         tracer._lock = StopsFirst() if stops else tracer._lock
         tracer._on_event(sys._getframe(), False, None)
         assert bool(tracer.ran) != stops
+
+
+FORKS = """\
+import multiprocessing, sys, threading
+import torch, leakscope
+
+class Slow:
+    def __del__(self):
+        entered.set()
+        leave.wait()
+
+def job():
+    weight, kept = torch.ones(128, 128, requires_grad=True), []
+    with leakscope.watch(out=None, quiet=True) as scope:
+        for _ in scope.steps(range(30)):
+            kept.append(weight.exp().sum())
+    skipped = "other-threads" in {note.kind for note in scope.report.notes}
+    print(*(finding.holder for finding in scope.report.findings), skipped, flush=True)
+
+def fork():
+    child = multiprocessing.get_context("fork").Process(target=job)
+    child.start()
+    child.join()
+    print(child.exitcode, flush=True)
+
+if "loaded" in sys.argv:
+    with leakscope.watch(out=None, quiet=True):
+        pass
+fork()
+entered, leave = threading.Event(), threading.Event()
+values = [torch.ones(1, requires_grad=True) * 2]
+values[0].grad_fn.metadata["slow"] = Slow()
+threading.Thread(target=leave.wait).start()
+if "loaded" in sys.argv:
+    fork()
+threading.Thread(target=lambda cut=values[0].detach_: cut()).start()
+entered.wait()
+fork()
+leave.set()
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it forks, and asks the kernel of threads")
+@pytest.mark.parametrize(("parent", "whole"), [("loaded", 2), ("never-watched", 1)])
+def test_a_child_never_reads_what_a_frozen_thread_was_writing(tmp_path, parent, whole):
+    (tmp_path / "train.py").write_text(FORKS)
+    command = [sys.executable, "train.py", parent]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=300)
+    expected = ["kept[*] False", "0"] * whole + ["kept[*] True", "0"]
+    assert done.stdout.splitlines() == expected, done.stderr

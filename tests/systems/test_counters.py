@@ -2,7 +2,6 @@
 
 import ctypes.util
 import os
-import platform
 import subprocess
 import sys
 
@@ -95,36 +94,3 @@ def test_an_accelerator_is_asked_only_once_a_tensor_was_met_on_it():
         "xpu:1.allocated": 5,
         "xpu:1.reserved": 8,
     }
-
-
-FORKS = """\
-import multiprocessing, sys, threading
-import torch, leakscope
-from leakscope._platform import mallocs
-
-def job():
-    kept = []
-    with leakscope.watch(out=None, quiet=True) as scope:
-        for _ in scope.steps(range(30)):
-            kept.append(torch.ones(2**16))
-    counts = any("glibc" in name for name, _ in mallocs.candidates())
-    print(counts, *(finding.holder for finding in scope.report.findings), flush=True)
-
-def start():
-    child = multiprocessing.get_context("fork").Process(target=job)
-    child.start()
-    child.join()
-
-start()
-thread = threading.Thread(target=start)
-thread.start()
-thread.join()
-"""
-
-
-@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc's count walks its lists")
-def test_a_child_of_another_thread_leaves_mallocs_lists_alone_and_finds_its_leak(tmp_path):
-    (tmp_path / "train.py").write_text(FORKS)
-    command = [sys.executable, "train.py"]
-    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-    assert done.stdout.splitlines() == ["True kept[*]", "False kept[*]"], done.stderr

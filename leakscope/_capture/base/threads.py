@@ -4,6 +4,8 @@ Holding the GIL stops nothing that a thread has begun inside torch. A thread tha
 may be halfway through a write there, and nothing in its code tells. So the kernel is asked. If all
 the others slept while the GIL was free, none wanted it, for letting go of it wakes one that does.
 The action then follows in one call into C with a check that none has run since.
+
+A fork freezes other threads where they stand. In the child, one that was at work stays so for good.
 """
 
 from __future__ import annotations
@@ -21,8 +23,8 @@ from types import FrameType, SimpleNamespace
 from typing import Any
 
 from leakscope._capture.base.collector import paused
-from leakscope._platform import thread_states
-from leakscope._platform.threads import get_ident, main_ident, ours, sleep
+from leakscope._platform import forks, thread_states
+from leakscope._platform.threads import count, get_ident, main_ident, ours, sleep
 
 REFUSED: Any = object()
 # They work while their caller sleeps: in backward on a GPU, and in `torch.jit.fork`.
@@ -41,6 +43,7 @@ _has_gil: Callable[[], bool] = getattr(sys, "_is_gil_enabled", lambda: True)
 # The clocks of torch's own threads, and what `_progress` gave when all were last seen asleep.
 _asleep: tuple[list[int], list[Any]] | None = None
 _next_look = 0.0
+_may_freeze = False  # a thread at work, by the fork that is under way
 
 
 def hidden() -> bool:
@@ -85,6 +88,8 @@ def settle() -> bool:
 
 def unless_at_work(action: Callable[[Any], Any], subject: object) -> Any:
     """`action(subject)`, or REFUSED. `action` must be written in C, and the collector paused."""
+    if _frozen:
+        return REFUSED
     result = _while_asleep(action, subject)
     if result is REFUSED and _has_gil() and perf_counter() >= _next_look and _look():
         return _while_asleep(action, subject)
@@ -169,3 +174,20 @@ def _other_frames() -> Iterator[FrameType]:
 def _package(namespace: dict[str, Any]) -> str:
     name = namespace.get("__name__")
     return name.partition(".")[0] if type(name) is str else ""
+
+
+def _before_fork() -> None:
+    global _may_freeze
+    _may_freeze = True  # it stands if a signal's handler raises
+    _may_freeze = not settle()
+
+
+def _in_child() -> None:
+    global _frozen
+    _frozen |= _may_freeze
+
+
+# A fork may have come before this import. Python goes on counting the threads that it froze.
+_frozen = _has_gil() and count() + len(ours) > len(other_stacks())
+forks.last_before.append(_before_fork)
+forks.on_fork(in_child=_in_child)

@@ -11,10 +11,8 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from leakscope._capture.base import threads
 from leakscope._capture.base.faults import from_signal_handler
 from leakscope._capture.base.sensor import LiveObjects, Recording, Sensor
-from leakscope._capture.base.torch_private import undisturbed
 from leakscope._capture.workers import our_share, starts, watch
 from leakscope._model.records import DatasetSuspect
 from leakscope._platform.forks import on_fork
@@ -38,7 +36,6 @@ class _Errand:
     def __init__(self, recording: Recording, page: watch.Page) -> None:
         self.options = dataclasses.replace(recording.options, folder=recording.user_code.folder)
         self.page, self.shares = page.memory, our_share.shared_page()
-        self.may_look = False  # in a fork
 
     def __reduce__(self) -> tuple[Any, ...]:
         given = {"options": pickle.dumps(self.options), "page": self.page, "shares": self.shares}
@@ -104,17 +101,11 @@ def make(recording: Recording) -> list[Sensor]:
     return [WorkerSensor(recording)]
 
 
-def _before_fork() -> None:
-    """A fork freezes other threads, and a tensor that one was changing must never be read."""
-    for errand in _starting:
-        with undisturbed(), contextlib.suppress(OSError):
-            errand.may_look = threads.settle()
-
-
 def _in_child() -> None:
     _watching.clear()
-    if _starting and (errand := _starting.pop()).may_look:
+    if _starting:
+        errand = _starting.pop()
         watch.begin(errand.options, errand.page, errand.shares)
 
 
-on_fork(before=_before_fork, in_child=_in_child)
+on_fork(in_child=_in_child)
