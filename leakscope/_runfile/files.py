@@ -67,14 +67,14 @@ class RunFile:
             self.close()
             self._resting = True
 
-    def is_lost(self) -> bool:
-        """Ask before each write."""
+    def reopen(self) -> bool:
+        """Before each write. Returns whether the file is still there to write to."""
         if self._resting and self.locate():
             with contextlib.suppress(OSError):
                 self._descriptor = folders.open_to_write(self.path, new=False)
         self._resting = False
         status = self._status()
-        return status is None or not status.st_nlink
+        return status is not None and status.st_nlink > 0
 
     def locate(self) -> bool:
         """Whether it can be found by name. A later run may have renamed it aside."""

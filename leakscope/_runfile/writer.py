@@ -68,7 +68,7 @@ class RunWriter:
         """`unfinished` records go at the end of the file until the next flush replaces them."""
         self._tail = len(self.content), b"".join(map(_line, unfinished))
         for file in list(self._files):
-            lost = file.is_lost()
+            lost = not file.reopen()
             if self._files:
                 self._update(file, lost)
                 file.rest()
@@ -103,7 +103,7 @@ class RunWriter:
         self._tail = (0, b"")
         whole = []
         for file in self._files:
-            if self._update(file, file.is_lost() or not file.locate()):
+            if self._update(file, not (file.reopen() and file.locate())):
                 whole.append(file.path)
             else:  # without an end, it would say that the process was killed
                 text = "The run file could not be written in full, so the report ends early."

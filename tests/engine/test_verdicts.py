@@ -226,6 +226,23 @@ def test_a_run_without_an_epoch_end_says_so(epochs, warned):
     assert any("epoch" in caveat for caveat in scope.report.findings[0].caveats) == warned
 
 
+@pytest.mark.parametrize("window", [None, 8])
+def test_several_tensors_that_get_larger_are_counted_and_a_first_step_is_no_episode(window):
+    cache = [(block(1024)[:KIB], block(1024)[:KIB]) for _ in range(3)]
+    with leakscope.watch(out=None, quiet=True) as scope:
+        for step in scope.steps(range(60)):
+            if step:
+                cut = slice(window and -window * KIB, None)
+                cache = [tuple(torch.cat([x[cut], block(4)]) for x in pair) for pair in cache]
+    if window:
+        assert scope.report.verdict == "clean"
+        return
+    (finding,) = scope.report.findings
+    assert finding.summary == "6 tensors get larger with every step"
+    assert finding.keeps == "6 tensors; one is now float32[61440]"
+    assert not any("shrank" in caveat for caveat in finding.caveats)
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="needs glibc's counter")
 def test_memory_held_outside_python_is_unattributed_with_its_line():
     malloc, kept = ctypes.CDLL(None).malloc, []

@@ -116,11 +116,11 @@ class DeviceCounter:
         peaks = [one.peak for one in levels if one.peak and one.step > since] or [0]
         return peaks[-1] - peaks[0]
 
-    def swing(self) -> int:
-        """How far it falls again and again from one reading to the next."""
+    def fall(self, times: int) -> int:
+        """How far it has fallen from one reading to the next, that many times at least."""
         levels = [self.level(step) for step in self.reading.steps if step >= self.warm_up]
         falls = sorted(before - after for before, after in pairwise(levels))
-        return max(0, falls[-trend.FEWEST_RISES]) if len(falls) >= trend.FEWEST_RISES else 0
+        return max(0, falls[-times]) if len(falls) >= times else 0
 
     def noise(self, resident: bool) -> int:
         return (

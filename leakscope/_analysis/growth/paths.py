@@ -321,14 +321,14 @@ def _in_place(history: History, path: int) -> Growth | None:
     indices = history.indices(path)
     totals = [sum(h.total_bytes for h in history.at(n, [path])) for n in indices]
     steps = history.steps[indices.start :]
-    shape = history.judge_bytes(steps, totals, 0)
+    shape, count = history.judge_bytes(steps, totals, 0), history.kept(steps, totals)
     if shape.shape == UNKNOWN and shape.rises > 1:
         # A value that another variable shares counts only now and then, and its header always.
-        kept = range(shape.onset + 1, history.kept(steps, totals))
+        kept = range(shape.onset + 1, count)
         rise, at = max((totals[n] - totals[n - 1], n) for n in kept)
         if rise > _NEARLY_ALL * (max(totals[kept.start : kept.stop]) - totals[shape.onset]):
             shape = Trend(UNKNOWN, rise / (steps[at] - steps[at - 1]), at - 1, rises=1)
-    growth = _measure(history, path, [path], indices[: history.kept(steps, totals)], shape)
+    growth = _measure(history, path, [path], indices[:count], shape)
     return _with_rates(history, growth) if shape.rises or growth.has_graph else None
 
 

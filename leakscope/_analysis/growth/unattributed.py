@@ -101,7 +101,8 @@ def _unattributed(counter: DeviceCounter, steps: list[int], values: list[int]) -
     shrunk = counter.walked(counter.warm_up) - counter.walked(counter.end)
     held = history.sparse and bool(history.steps)  # a variable may hold it, for all that is known
     count = history.before_tail(steps)
-    unclear = history.overlapping and _late_gain(steps[:count], values[:count]) < counter.swing()
+    gain = _late_gain(steps[:count], values[:count])
+    unclear = history.overlapping and gain < counter.fall(trend.FEWEST_RISES)
     long_enough = serves or history.end >= _FEWEST_STEPS
     context = trend.Context(
         provable=long_enough and 8 * risen >= shrunk and not (held or unclear),
@@ -160,7 +161,8 @@ def _checked(growth: Growth, counter: DeviceCounter, overcount: float) -> Growth
     if (growth.estimated or not growth.has_graph) and level:
         confirmed = any(_confirms(counter, name, shown, rate) for name in _WITNESSES)
         return replace(growth, references=not confirmed)
-    if any(_is_sawtooth(growth, counter, since) for since in (growth.first_step, 0)):
+    starts = {max(growth.first_step, counter.warm_up), counter.warm_up}
+    if any(_is_sawtooth(growth, counter, since) for since in starts):
         return replace(growth, after_snapshots=GIVEN_BACK)
     if growth.shape != GROWING or seen >= history.last_step:
         return growth
@@ -183,7 +185,6 @@ def _is_sawtooth(growth: Growth, counter: DeviceCounter, since: int) -> bool:
     held = {
         step: each[counter.device] for step, each in zip(growth.steps, growth.sizes, strict=True)
     }
-    since = max(since, counter.warm_up)
     rest = [counter.level(step) - size for step, size in held.items() if step >= since]
     steps = [step for step in counter.reading.steps if since <= step <= growth.steps[-1]]
     if not (steps and rest):

@@ -26,10 +26,17 @@ def _container(suspect: Suspect) -> str:
     return _CONTAINERS.get(name, name)
 
 
+def _enlarged(suspect: Suspect) -> int:
+    """How many values get larger, as each layer's does in a model's cache."""
+    return sum(h.count for each in suspect.members if each.items is None for h in each.holdings)
+
+
 def summary(suspect: Suspect, unit: str) -> str:
     if suspect.lead.items is None and suspect.kind is not GROWING_GRAPH:
         thing = "object" if suspect.kind is HOST_OBJECTS else "tensor"
-        return f"one {thing} gets larger with every {unit}"
+        count = _enlarged(suspect)
+        subject = f"{plural(count, thing)} get" if count > 1 else f"one {thing} gets"
+        return f"{subject} larger with every {unit}"
     container = _container(suspect)
     article = "an" if container[:1].lower() in "aeiou" else "a"
     return suspect.kind.summary.format(container=f"{article} {container}", unit=unit)
@@ -126,7 +133,9 @@ def keeps(suspect: Suspect, device: str, unit: str) -> str:
         mean = size(group.used_bytes / count)
         value = f"one {group.dtype} {noun}{elsewhere} (of several shapes, {mean} on average)"
     if lead.items is None:
-        return f"one {noun}, now {looks(group)}"
+        count = _enlarged(suspect)
+        subject = f"{plural(count, noun)}; one is" if count > 1 else f"one {noun},"
+        return f"{subject} now {looks(group)}"
     if suspect.kind.graphs and holding.graph is not None:
         graph = _graph_keeps(
             holding.graph, sum(each.count for each in holding.tensors) or 1, device

@@ -78,14 +78,15 @@ def _case(suspect: Suspect, cure: Remedy, device: str) -> Case:
 
 def _caveats(part: Part, suspect: Suspect) -> list[str]:
     run, lead, unit, caveats = suspect.run, suspect.lead, unit_of(suspect.run), []
-    before = [sum(sizes.values()) for sizes in lead.sizes[: lead.onset + 1]]
+    # What the first step left is no earlier episode.
+    before = [sizes.total() for sizes in lead.sizes[min(1, lead.onset) : lead.onset + 1]]
     if lead.stopped:
         caveats.append("It has stopped growing, but nothing has let go of these graphs.")
     elif (full := suspect.size_when_full(part.device)) is not None:
         caveats.append(f"It grows until it is full, at {size(full)}.")
     elif before[-1] < _FALL * max(before) and not holders.kept_model(suspect):
         caveats.append(
-            f"It shrank before {unit} {part.first_step}: if this is only a longer episode than the "
+            f"It shrank before {unit} {lead.first_step}: if this is only a longer episode than the "
             "earlier ones, it may shrink again."
         )
     elif (
@@ -93,7 +94,9 @@ def _caveats(part: Part, suspect: Suspect) -> list[str]:
         and unit == "step"
         and run.last(Raised) is None
     ):
-        caveats.append("No epoch ended in this run. If each epoch empties this, it is no leak.")
+        caveats.append(
+            "No epoch ended in this run. If each epoch or sequence empties this, it is no leak."
+        )
     if suspect.sharers:
         caveats.append("Each of its holders keeps this memory alive, so all must let go.")
     return caveats

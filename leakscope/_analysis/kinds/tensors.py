@@ -10,7 +10,10 @@ def _advice(case: Case) -> str:
     if case.holder_type.endswith("_lru_cache_wrapper"):
         return objects.advice(case)
     if case.single:
-        return "Reduce each part as it comes (a sum, a count, a top-k) instead of joining them all."
+        return (
+            "Keep only the latest parts, or reduce each as it comes (a sum, a count, a top-k) "
+            "instead of joining them all."
+        )
     text = f"{objects.advice(case)} Often a running sum or a number from .item() is enough."
     if case.device != "cpu":
         text += " If you need them all, .cpu() moves them to the host."

@@ -185,12 +185,10 @@ def _last_in_flight(part: Part, counter: Counter) -> int:
     """The last points cannot fall again. Their leaps may be what the counter often gave back."""
     if counter is None or part.source != sources.UNATTRIBUTED or not part.moves:
         return 0
-    levels = [counter.level(step) for step in counter.reading.steps if step >= counter.warm_up]
-    fall = max((a - b for a, b in pairwise(levels)), default=0)
     paces = [move.bytes / (move.until - move.since) for move in part.moves]
     steady = max(0, median_low(paces)) if part.shape == GROWING else 0
     leaps = sum(max(0, move.bytes - steady * (move.until - move.since)) for move in part.moves)
-    return max(0, round(min(2 * leaps, 4 * fall, 8 * MIB)))
+    return max(0, round(min(2 * leaps, 4 * counter.fall(times=1), 8 * MIB)))
 
 
 def _freed_by_a_call(part: Part, counter: DeviceCounter) -> int:

@@ -88,7 +88,7 @@ cuda_devices = _private("_C._cuda_getDeviceCount", torch.cuda.device_count)
 cuda_has_context = _private("_C._cuda_hasPrimaryContext", torch.cuda.memory_reserved)
 cuda_statistics = _private("_C._cuda_memoryStats", torch.cuda.memory_stats_as_nested_dict)
 cuda_snapshot = _private("cuda.memory._snapshot")
-cufft_capacity = _private("_cufft_get_plan_cache_max_size", _always(0))
+cufft_capacity = _private("_cufft_get_plan_cache_max_size", _always(4096))  # its default
 _MAP_STYLE = _private("utils.data._DatasetKind.Map", 0)
 
 

@@ -136,7 +136,7 @@ class ShapeCaches:
 def _capacity(library: str) -> int | None:
     """How many plans it keeps. None is no limit."""
     if library == CUFFT:
-        return int(cufft_capacity(C._cuda_getDevice())) or None
+        return int(cufft_capacity(C._cuda_getDevice()))
     if library == ONEDNN:
         own = _setting(1024, "ONEDNN_PRIMITIVE_CACHE_CAPACITY", "DNNL_PRIMITIVE_CACHE_CAPACITY")
         return max(own, _setting(1024, "LRU_CACHE_CAPACITY"))  # torch has one more in front of it
