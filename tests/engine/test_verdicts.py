@@ -226,6 +226,36 @@ def test_a_run_without_an_epoch_end_says_so(epochs, warned):
     assert any("epoch" in caveat for caveat in scope.report.findings[0].caveats) == warned
 
 
+@pytest.mark.parametrize("given", ["new", "new and dropped", "unfrozen"])
+def test_an_optimizers_state_has_no_limit_if_it_keeps_getting_new_parameters(given):
+    model = nn.Sequential(*(nn.Linear(64, 64, bias=False) for _ in range(31)))
+    optimizer = torch.optim.Adam(model[0].parameters())
+    with leakscope.watch(out=None, quiet=True) as scope:
+        for step in scope.steps(range(60)):
+            if step % 2:
+                new = model[1 + step // 2].weight if given == "unfrozen" else block(16)
+                optimizer.add_param_group({"params": [new.requires_grad_()]})
+                new.sum().backward()
+                optimizer.step()
+                optimizer.zero_grad()
+                if given == "new and dropped":
+                    del optimizer.param_groups[-1], optimizer.state[new]
+    if given != "new":
+        assert scope.report.verdict == "clean"
+        return
+    assert scope.report.findings[0].holder.startswith("optimizer.state")
+    rate = sum(finding.bytes_per_step for finding in scope.report.findings)
+    assert rate == pytest.approx(3 * 16 * KIB / 2, rel=0.1)  # each with its two moments
+
+
+def test_a_limit_that_keeps_rising_is_none():
+    recent = collections.deque(maxlen=1)
+    with leakscope.watch(out=None, quiet=True) as scope:
+        for step in scope.steps(range(60)):
+            recent = collections.deque([*recent, block()], maxlen=step + 10)
+    assert [finding.holder for finding in scope.report.findings] == ["recent[*]"]
+
+
 @pytest.mark.parametrize("window", [None, 8])
 def test_several_tensors_that_get_larger_are_counted_and_a_first_step_is_no_episode(window):
     cache = [(block(1024)[:KIB], block(1024)[:KIB]) for _ in range(3)]

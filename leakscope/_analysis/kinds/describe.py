@@ -38,7 +38,7 @@ def summary(suspect: Suspect, unit: str) -> str:
         subject = f"{plural(count, thing)} get" if count > 1 else f"one {thing} gets"
         return f"{subject} larger with every {unit}"
     container = _container(suspect)
-    article = "an" if container[:1].lower() in "aeiou" else "a"
+    article = "an" if re.match("[aeiou]|nd", container, re.IGNORECASE) else "a"
     return suspect.kind.summary.format(container=f"{article} {container}", unit=unit)
 
 

@@ -62,6 +62,10 @@ def _elements(value: Any) -> list[Any]:
     return list(value) if type(value) in (list, tuple) else [value]
 
 
+def own_parameters(module: object) -> list[Any]:
+    return [each for _, each in _items(_module_fields(module).get("_parameters"))]
+
+
 def parameters_of(optimizer: object) -> list[Any]:
     groups = _elements(_optimizer_fields(optimizer).get("param_groups"))
     listed = (each for group in groups for each in _elements(dict(_items(group)).get("params")))

@@ -14,6 +14,7 @@ from leakscope._capture.base.threads import settle
 from leakscope._capture.base.torch_private import is_tensor_type
 from leakscope._capture.walk.graph_size import GraphMeter
 from leakscope._capture.walk.growing_paths import GrowingPaths
+from leakscope._capture.walk.inventory import own_parameters, parameters_of
 from leakscope._capture.walk.node_ages import NodeAges
 from leakscope._capture.walk.ownership import charge
 from leakscope._capture.walk.path_tree import PathNode, PathTree, Tally
@@ -142,16 +143,15 @@ class Snapshotter:
 
 
 def _bound_optimizer_states(walker: Walker) -> None:
-    """An optimizer has state for at most its parameters, unless it keeps that of discarded ones."""
+    """An optimizer has state for at most its parameters and those that it may yet be given, as
+    layers are unfrozen, unless it keeps that of discarded ones.
+    """
+    weights = {id(each) for module, _, _ in walker.modules for each in own_parameters(module)}
     for optimizer, tally, _ in walker.optimizers:
         path = tally.path.children.get(".state")
         state = walker.tallies.get(path) if path else None
-        read = walker.layouts.of(type(optimizer)).namespace
-        groups = read(optimizer).get("param_groups") if read else None
-        if state is not None and type(groups) is list:
-            lists = (group.get("params") for group in groups if type(group) is dict)
-            count = sum(len(each) for each in lists if type(each) is list)
-            state.bound = count if (state.items or 0) <= count else None
+        if state is not None and (state.items or 0) <= len(own := parameters_of(optimizer)):
+            state.bound = len(weights.union(map(id, own)))
 
 
 def _bound_queues(walker: Walker) -> None:
