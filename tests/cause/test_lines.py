@@ -179,3 +179,24 @@ def test_a_rewrite_that_never_ran_did_not_make_the_value(leak):
                 kept.append(scores)
     """)
     assert finding["made_at"]["source"] == "scores = torch.ones(64, 256)"
+
+
+@pytest.mark.parametrize(
+    "store",
+    [
+        "log = Log((*log.rows[-1 if FIXED else 0 :], row))",
+        "log = pd.concat([log[: 1 if FIXED else None], pd.DataFrame([{'row': row.numpy()}])])",
+    ],
+    ids=["named tuple", "DataFrame"],
+)
+def test_a_container_that_is_made_anew_with_its_owner(leak, store):
+    source = f"""
+        import collections, pandas as pd
+        Log = collections.namedtuple("Log", "rows")
+        def main(steps):
+            log = {"pd.DataFrame()" if "pd." in store else "Log(())"}
+            for _ in steps:
+                row = torch.zeros(16384)
+                {store}
+    """
+    assert leak(source, steps=60)["stored_at"]["source"] == store

@@ -128,10 +128,20 @@ class StoreFinder:
     def from_source(self, suspect: GrowingPath) -> Store | None:
         found = self._candidates(suspect, suspect.name, local=suspect.path.parent is None)
         found = [storing for storing in found if storing.statement.function_name != "__init__"]
-        if len(found) != 1:
+        if len(found := found or self._rebuildings(suspect)) != 1:
             return None
         at = self._sources.locate(found[0].statement)
         return Store(self._step, suspect.path.id, at, observed=False)
+
+    def _rebuildings(self, suspect: GrowingPath) -> list[Storing]:
+        """Where steps made its owner anew from the old one: `log = pd.concat([log, row])`."""
+        for edge in suspect.path.lineage()[-2::-1]:
+            name = GrowingPath(edge, False, None).name
+            ran = filter(self._sources.ran, self._sources.naming(name))
+            found = storings_into(ran, name, rebinds=True)
+            if found := [each for each in found if not self._is_fresh(each.statement, name)]:
+                return found
+        return []
 
     def maker(self, suspect: GrowingPath) -> Store | None:
         """The call that made the object whose private part grows, as `pool.imap(...)` does."""
