@@ -13,7 +13,10 @@ import signal
 import sys
 import time
 import traceback
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import filterfalse, repeat
 from types import FrameType
 
 CONFIG, TAKEN, ANSWER, SCRIPT = "config", "taken", "answer", "call.py"
@@ -21,17 +24,40 @@ NOT_INSTALLED = "not installed"
 _RETRY_SECONDS = 0.1
 
 
-class Call(list[Callable[[], object]]):
-    def __bool__(self) -> bool:
-        self.pop()()
-        return True
+class _Call(partial[bool]):
+    __bool__ = partial.__call__
+
+
+def run(work: Callable[[], object], hushed: object) -> bool:
+    try:
+        work()
+    finally:
+        if hushed:
+            ctypes.pythonapi["PyThreadState_LeaveTracing"](hushed)
+    return True
+
+
+def _hushings() -> Iterator[object]:
+    """Python 3.11 spins for ever at the start of a traced function, if a call has come while
+    another was running. So there each item suspends tracing, with no Python run to get it.
+    """
+    if sys.version_info[:2] != (3, 11):
+        return repeat(None)
+    get, hush = (ctypes.pythonapi[f"PyThreadState_{name}"] for name in ("Get", "EnterTracing"))
+    get.restype, hush.restype = ctypes.POINTER(ctypes.c_char), None
+    return filterfalse(hush, iter(get, None))
+
+
+_due: deque[Callable[[], object]] = deque()
+_call = ctypes.py_object(_Call(next, map(run, iter(_due.popleft, None), _hushings())))
 
 
 def in_main_thread(work: Callable[[], object]) -> None:
     """It runs between two instructions, as a signal's handler does, and may raise like one."""
-    api, call = ctypes.pythonapi, ctypes.py_object(Call([work]))
-    api["Py_IncRef"](call)
-    api["Py_AddPendingCall"](api["PyObject_Not"], call)
+    api = ctypes.pythonapi
+    _due.append(work)
+    api["Py_IncRef"](_call)
+    api["Py_AddPendingCall"](api["PyObject_Not"], _call)
 
 
 def enter(module: str, folder: str, pid: int) -> None:

@@ -19,7 +19,7 @@ def on_fork(
         os.register_at_fork(before=before, after_in_parent=in_parent, after_in_child=in_child)
 
 
-# They follow all our other hooks, which may let another thread run: the first given runs last.
+# These follow all our other hooks, which may wait for another thread. The first hook runs last.
 last_before: list[Callable[[], object]] = []
 on_fork(before=lambda: [act() for act in last_before])
 

@@ -23,7 +23,7 @@ from leakscope._platform.profiler_library import ProfilerLibrary
 Event = tuple[int, int, int]  # nanoseconds, an address, and bytes, which are negative for a free
 _TIMER_SECONDS = 0.25
 _theirs: Any = torch.autograd.profiler
-uncompiled(bootstrap.Call.__bool__)
+uncompiled(bootstrap.run)
 
 
 class _Profiler(SharedPatch):
@@ -42,6 +42,8 @@ class _Profiler(SharedPatch):
     def obstacle(self) -> str:
         if self._listeners:
             return "another scope was recording it"
+        if self._asked:  # Python runs no further call until that one ends, which it never will
+            return "this process was forked in the middle of a recording"
         try:
             used = C._autograd._profiler_enabled() or _theirs._is_profiler_enabled
             if used or self._theirs_runs or "KINETO_USE_DAEMON" in os.environ:
@@ -102,13 +104,14 @@ class _Profiler(SharedPatch):
 
     @uncompiled
     def _on_timer(self) -> None:
-        compiler, self._asked = set_eval_frame(None), False
+        compiler = set_eval_frame(None)
         try:
             if self.on and not in_backward():
                 self.tell("on_timer")
                 if not self._listeners:
                     self._uninstall()
         finally:
+            self._asked = False
             set_eval_frame(compiler)
 
     def _install(self) -> None:
@@ -158,7 +161,7 @@ class _Profiler(SharedPatch):
             self.start()
 
     def in_child(self) -> None:
-        self._timing = self._asked = False
+        self._timing = False
         for listener in self._listeners:
             self.remove(listener)
 

@@ -8,13 +8,9 @@ import traceback
 from collections.abc import Callable
 
 from leakscope._capture.base.torch_private import undisturbed
-from leakscope._platform.forks import on_fork
-from leakscope._platform.threads import Lock, RLock, main_ident, start
+from leakscope._platform.threads import Lock, main_ident, start
 
 _TRACED_SECONDS = 0.1  # of each second: a trace slows all Python code
-_LONGEST_FORK_WAIT_SECONDS = 10  # the forking thread may hold a lock that our work needs
-# A fork waits for this, or the child would keep the collector off and a module half imported.
-_working = RLock()
 _Task = Callable[[], None]
 
 
@@ -33,14 +29,12 @@ class Clock:
 
     def _run(self, on_second: _Task, end_trace: _Task, may_stop: _Task) -> None:
         while not self._going.acquire(timeout=1 - _TRACED_SECONDS):
-            with _working:
-                if not _is_importing():
-                    on_second()
+            if not _is_importing():
+                on_second()
             may_stop()
             if self._going.acquire(timeout=_TRACED_SECONDS):
                 return
-            with _working:
-                end_trace()
+            end_trace()
 
 
 def _is_importing() -> bool:
@@ -49,20 +43,3 @@ def _is_importing() -> bool:
         main = sys._current_frames().get(main_ident())
     files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(main)) if main else ()
     return any(file.startswith("<frozen importlib") for file in files)
-
-
-def _before_fork() -> None:
-    _working.acquire(timeout=_LONGEST_FORK_WAIT_SECONDS)
-
-
-def _in_parent() -> None:
-    with contextlib.suppress(RuntimeError):
-        _working.release()
-
-
-def _in_child() -> None:
-    global _working
-    _working = RLock()
-
-
-on_fork(before=_before_fork, in_parent=_in_parent, in_child=_in_child)

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from leakscope._capture.base.torch_private import set_eval_frame, uncompiled
-from leakscope._platform.forks import on_fork
+from leakscope._platform.forks import last_before, on_fork
 from leakscope._platform.threads import RLock
 
 Tell = Callable[[str, object], None]
@@ -84,4 +84,5 @@ def _after_fork() -> None:
 
 
 # A child must not inherit the lock from another thread.
-on_fork(before=patch_lock.acquire, in_parent=_after_fork, in_child=_after_fork)
+last_before.insert(0, patch_lock.acquire)
+on_fork(in_parent=_after_fork, in_child=_after_fork)

@@ -1,0 +1,52 @@
+"""A fork waits until our work in other threads is done.
+
+Or the child would inherit whatever that work held: a module half imported, the lock of a
+`cached_property`. Its first use of the same thing would then hang. No lock is used here, as the
+program may hold one of its own around a fork, and each side stops waiting in the end.
+"""
+
+from __future__ import annotations
+
+from time import monotonic
+
+from leakscope._platform.forks import on_fork
+from leakscope._platform.threads import get_ident, sleep
+
+_Threads = dict[object, int]
+_working: _Threads = {}
+_forking: _Threads = {}
+_LONGEST_WORK_SECONDS, _LONGEST_FORK_SECONDS, _POLL_SECONDS = 10, 0.5, 0.001
+
+
+class NoFork:
+    """A context for a piece of our work."""
+
+    def __enter__(self) -> None:
+        _take_turn(self, _working, _forking, _LONGEST_FORK_SECONDS)
+
+    def __exit__(self, *_: object) -> None:
+        _working.pop(self, None)
+
+
+def _take_turn(key: object, own: _Threads, others: _Threads, patience: float) -> None:
+    own[key] = thread = get_ident()
+    deadline = monotonic() + patience
+    while others and {*others.values()} - {thread}:
+        if monotonic() > deadline:  # they may be waiting for us, or an interrupt left them listed
+            others.clear()
+            return
+        own.pop(key, None)
+        sleep(_POLL_SECONDS)
+        own[key] = thread
+
+
+def _in_child() -> None:
+    _working.clear()
+    _forking.clear()
+
+
+on_fork(
+    before=lambda: _take_turn(get_ident(), _forking, _working, _LONGEST_WORK_SECONDS),
+    in_parent=lambda: _forking.pop(get_ident(), None),
+    in_child=_in_child,
+)
