@@ -418,6 +418,7 @@ def job():
         for _ in scope.steps(range(30)):
             kept.append(weight.exp().sum())
     skipped = "other-threads" in {note.kind for note in scope.report.notes}
+    assert bool(scope.report.peaks) != skipped
     print(*(finding.holder for finding in scope.report.findings), skipped, flush=True)
 
 def fork():

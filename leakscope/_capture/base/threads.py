@@ -51,6 +51,11 @@ def hidden() -> bool:
     return not _has_gil() and (threading.active_count() > 1 or get_ident() != main_ident())
 
 
+def frozen() -> bool:
+    """Whether a fork has left a thread halfway through its work, with any locks that it held."""
+    return _frozen
+
+
 def other_stacks() -> dict[int, FrameType]:
     """The innermost frame of each other thread, by its ident, unless they are `hidden`."""
     if not _has_gil():

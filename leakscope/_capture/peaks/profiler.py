@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch.autograd import profiler_legacy
 
+from leakscope._capture.base.threads import frozen
 from leakscope._capture.base.torch_private import C, in_backward, set_eval_frame, uncompiled
 from leakscope._capture.steps.method_patch import SharedPatch, patch_lock
 from leakscope._platform import bootstrap, threads
@@ -31,7 +32,7 @@ class _Profiler(SharedPatch):
 
     def __init__(self) -> None:
         super().__init__()
-        self.on = False
+        self.on, self._thread = False, 0
         self._library: ProfilerLibrary | None = None
         self._session: tuple[Any, ...] = ()
         self._timing = self._asked = self._forking = False
@@ -42,8 +43,9 @@ class _Profiler(SharedPatch):
     def obstacle(self) -> str:
         if self._listeners:
             return "another scope was recording it"
-        if self._asked:  # Python runs no further call until that one ends, which it never will
-            return "this process was forked in the middle of a recording"
+        # That thread may hold the allocator's lock for profiling, or be in the timer's call.
+        if frozen() or self._asked:
+            return "this process was forked while another thread was at work"
         try:
             used = C._autograd._profiler_enabled() or _theirs._is_profiler_enabled
             if used or self._theirs_runs or "KINETO_USE_DAEMON" in os.environ:
@@ -62,6 +64,7 @@ class _Profiler(SharedPatch):
                 return
             self._library.prepare(lambda: C._autograd._prepare_profiler(*self._session))
             self.on, self._displaced, self._spoilt = True, False, True
+            self._thread = threads.get_ident()  # not the main one of a child that another forks
             no_operators = {C._profiler.RecordScope.LITE_INTERPRETER}  # which runs only on phones
             C._autograd._enable_profiler(*self._session, no_operators)
         if not self._timing:
@@ -79,7 +82,8 @@ class _Profiler(SharedPatch):
 
     def stop(self) -> None:
         """Not in a backward pass, which would put it back. The timer stops one with no listener."""
-        if not self.on or self._library is None or not threads.in_main() or in_backward():
+        own = self.on and self._thread == threads.get_ident()
+        if not own or self._library is None or in_backward():
             return
         with patch_lock:
             if self._displaced and self._theirs_runs:
@@ -162,6 +166,9 @@ class _Profiler(SharedPatch):
 
     def in_child(self) -> None:
         self._timing = False
+        if self._library is not None and self._thread != threads.get_ident():
+            self.on = False
+            self._library.restore()
         for listener in self._listeners:
             self.remove(listener)
 
