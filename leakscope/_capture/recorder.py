@@ -43,7 +43,7 @@ from leakscope._capture.walk.roots import Space, Variables
 from leakscope._model.base import Record
 from leakscope._model.records import Baseline, Cost, End, Mark, Notice
 from leakscope._model.units import MIB
-from leakscope._platform.fork_wait import NoFork
+from leakscope._platform.own_work import OwnWork
 from leakscope._platform.shadows import take_loading_seconds
 from leakscope._platform.threads import RLock, get_ident
 from leakscope._runfile import RunWriter
@@ -316,7 +316,7 @@ class Recorder:
     def _exclusively(
         self, part: str, work: Callable[..., None], *arguments: object, at_step: bool = False
     ) -> None:
-        with NoFork(), self._lock:
+        with OwnWork(), self._lock:
             if not self._stopped and not self._busy:
                 try:
                     self._busy, self._busy_since = True, perf_counter()

@@ -12,8 +12,8 @@ from collections.abc import Iterator
 from typing import Protocol
 
 from leakscope._platform import signals, termination
-from leakscope._platform.fork_wait import NoFork
 from leakscope._platform.forks import on_fork
+from leakscope._platform.own_work import OwnWork
 from leakscope._platform.shadows import shield
 from leakscope._platform.threads import get_ident, main_ident, sleep
 
@@ -44,7 +44,7 @@ def closing(scope: _Open) -> Iterator[None]:
         if scope in open_scopes:
             open_scopes.remove(scope)
         # torch raises from a handler when a worker has died, often just after the loop has failed.
-        with signals.child_exits_deferred(_TORCH_HANDLERS), NoFork(), shield:
+        with signals.child_exits_deferred(_TORCH_HANDLERS), OwnWork(), shield:
             yield
     finally:
         _closing.remove(thread)

@@ -20,7 +20,7 @@ from leakscope._model.errors import LeakscopeError, warn
 from leakscope._model.records import End, Header, Mark, Notice
 from leakscope._model.run import Run
 from leakscope._platform import folders
-from leakscope._platform.fork_wait import NoFork
+from leakscope._platform.own_work import OwnWork
 from leakscope._platform.threads import RLock
 from leakscope._report import Report
 from leakscope._runfile import RunWriter, parse_run
@@ -183,7 +183,7 @@ class Scope:
         return self._writer
 
     def _open(self, detect: bool) -> None:
-        with NoFork(), self._opening:
+        with OwnWork(), self._opening:
             if self in open_scopes or self._closed or self._disabled:
                 return
             try:

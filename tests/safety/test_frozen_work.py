@@ -120,3 +120,28 @@ def test_a_call_to_the_main_thread_may_come_during_another_under_a_trace(forker,
     """
     done = forker.script(tmp_path, source)
     assert (done.returncode, done.stdout) == (0, "first second later\n"), done.stderr
+
+
+def test_the_profilers_timer_does_not_cut_into_our_own_work(forker, tmp_path):
+    source = """
+    import time, leakscope
+    from leakscope._capture.peaks.ledger import Ledger
+    pause, on_timer, inside, heard = Ledger.pause, Ledger.on_timer, [], set()
+
+    def slowly(ledger):
+        inside.append(True)
+        for _ in range(60):
+            time.sleep(0.01)
+        pause(ledger)
+        inside.pop()
+
+    Ledger.pause = slowly
+    Ledger.on_timer = lambda ledger: (heard.add(bool(inside)), on_timer(ledger))
+    with leakscope.watch(out=None, quiet=True) as scope:
+        scope.step()
+        while False not in heard:
+            time.sleep(0.01)
+    print(heard)
+    """
+    done = forker.script(tmp_path, source)
+    assert (done.returncode, done.stdout) == (0, "{False}\n"), done.stderr

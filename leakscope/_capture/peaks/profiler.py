@@ -19,6 +19,7 @@ from leakscope._capture.base.torch_private import C, in_backward, set_eval_frame
 from leakscope._capture.steps.method_patch import SharedPatch, patch_lock
 from leakscope._platform import bootstrap, threads
 from leakscope._platform.forks import on_fork
+from leakscope._platform.own_work import OwnWork, in_own_work
 from leakscope._platform.profiler_library import ProfilerLibrary
 
 Event = tuple[int, int, int]  # nanoseconds, an address, and bytes, which are negative for a free
@@ -43,8 +44,8 @@ class _Profiler(SharedPatch):
     def obstacle(self) -> str:
         if self._listeners:
             return "another scope was recording it"
-        # That thread may hold the allocator's lock for profiling, or be in the timer's call.
-        if frozen() or self._asked:
+        # That thread may hold the allocator's lock for profiling, the timer's call, or the session.
+        if frozen() or self._asked or (self.on and not self._thread):
             return "this process was forked while another thread was at work"
         try:
             used = C._autograd._profiler_enabled() or _theirs._is_profiler_enabled
@@ -59,17 +60,25 @@ class _Profiler(SharedPatch):
         return ""
 
     def start(self) -> None:
-        with patch_lock:
+        with OwnWork(), patch_lock:
             if self._library is None or self.on or not self._listeners:
                 return
-            self._library.prepare(lambda: C._autograd._prepare_profiler(*self._session))
+            try:
+                self._library.prepare(lambda: C._autograd._prepare_profiler(*self._session))
+            except RuntimeError:  # older torch will not end a session that they are warming up
+                self._library.restore()
+                self.tell("before_their_profiler")
+                return
             self.on, self._displaced, self._spoilt = True, False, True
             self._thread = threads.get_ident()  # not the main one of a child that another forks
-            no_operators = {C._profiler.RecordScope.LITE_INTERPRETER}  # which runs only on phones
-            C._autograd._enable_profiler(*self._session, no_operators)
+            self._enable()
         if not self._timing:
             self._timing = True
             threads.start(self._time)
+
+    def _enable(self) -> None:
+        no_operators = {C._profiler.RecordScope.LITE_INTERPRETER}  # which runs only on phones
+        C._autograd._enable_profiler(*self._session, no_operators)
 
     def _disable(self, library: ProfilerLibrary) -> Any:
         library.hush()
@@ -85,7 +94,7 @@ class _Profiler(SharedPatch):
         own = self.on and self._thread == threads.get_ident()
         if not own or self._library is None or in_backward():
             return
-        with patch_lock:
+        with OwnWork(), patch_lock:
             if self._displaced and self._theirs_runs:
                 return
             try:
@@ -110,7 +119,7 @@ class _Profiler(SharedPatch):
     def _on_timer(self) -> None:
         compiler = set_eval_frame(None)
         try:
-            if self.on and not in_backward():
+            if self.on and not (in_backward() or in_own_work()):
                 self.tell("on_timer")
                 if not self._listeners:
                     self._uninstall()
@@ -131,12 +140,15 @@ class _Profiler(SharedPatch):
     def _make_way(self, begin: Callable[..., Any]) -> Callable[..., Any]:
         @uncompiled
         def wrapper(*args: Any, **kwargs: Any) -> Any:
-            with patch_lock:
+            with OwnWork(), patch_lock:
                 self.tell("before_their_profiler")
                 self.stop()
                 if self.on and self._library is not None:
                     if threads.in_main() and C._autograd._profiler_enabled():
                         self._disable(self._library)  # until this backward pass puts it back
+                    elif not (self._displaced or C._autograd._profiler_enabled()):
+                        self._enable()  # older torch ends a session only in a thread that is in it
+                        self._disable(self._library)
                     self._library.restore()
                     self._displaced = True
                 if self._spoilt and begin is C._autograd._enable_profiler:
@@ -167,7 +179,7 @@ class _Profiler(SharedPatch):
     def in_child(self) -> None:
         self._timing = False
         if self._library is not None and self._thread != threads.get_ident():
-            self.on = False
+            self._thread = 0
             self._library.restore()
         for listener in self._listeners:
             self.remove(listener)

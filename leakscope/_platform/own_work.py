@@ -1,4 +1,4 @@
-"""A fork waits until our work in other threads is done.
+"""Which threads are in the middle of our work. A fork in another thread waits until it is done.
 
 Or the child would inherit whatever that work held: a module half imported, the lock of a
 `cached_property`. Its first use of the same thing would then hang. No lock is used here, as the
@@ -18,7 +18,7 @@ _forking: _Threads = {}
 _LONGEST_WORK_SECONDS, _LONGEST_FORK_SECONDS, _POLL_SECONDS = 10, 0.5, 0.001
 
 
-class NoFork:
+class OwnWork:
     """A context for a piece of our work."""
 
     def __enter__(self) -> None:
@@ -26,6 +26,11 @@ class NoFork:
 
     def __exit__(self, *_: object) -> None:
         _working.pop(self, None)
+
+
+def in_own_work() -> bool:
+    """Of this thread."""
+    return get_ident() in _working.values()
 
 
 def _take_turn(key: object, own: _Threads, others: _Threads, patience: float) -> None:
