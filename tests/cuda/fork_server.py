@@ -36,10 +36,11 @@ def call(folder, file, code, cells, defaults, args):
     spec = importlib.util.spec_from_file_location(Path(file).stem, file)
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
-    # The code comes from pytest, whose rewritten asserts use these two names.
-    vars(module).update({"@py_builtins": builtins, "@pytest_ar": _pytest.assertion.rewrite})
+    # The code comes from pytest, whose rewritten asserts use these two names. Nothing is traced on
+    # Python 3.10 under a function that calls `vars`.
+    module.__dict__.update({"@py_builtins": builtins, "@pytest_ar": _pytest.assertion.rewrite})
     closure = tuple(map(types.CellType, cells))
-    value = types.FunctionType(marshal.loads(code), vars(module), None, defaults, closure)(*args)
+    value = types.FunctionType(marshal.loads(code), module.__dict__, None, defaults, closure)(*args)
     (folder / "value").write_bytes(pickle.dumps(value))
 
 
