@@ -206,7 +206,7 @@ def _obstacle(outcome: Outcome, method: str, task: Task) -> str:
     if outcome.status:
         failure, steps = found.failure, plural(found.steps, found.unit)
         where = f" at {failure.at.file}:{failure.at.line}" if failure and failure.at else ""
-        cause = f"{where}. {failure.cause}" if failure else "."
+        cause = f"{where}. {failure.cause.rstrip('.')}." if failure else "."
         reason = f"After {steps}, the program ended with status {outcome.status}{cause}"
         if method == PREDICTED and _peak_of(outcome):
             reason += " If it runs on a real card, the prediction is at fault."
