@@ -18,6 +18,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import filterfalse, repeat
 from types import FrameType
+from typing import Any
 
 CONFIG, TAKEN, ANSWER, SCRIPT = "config", "taken", "answer", "call.py"
 NOT_INSTALLED = "not installed"
@@ -33,7 +34,7 @@ def run(work: Callable[[], object], hushed: object) -> bool:
         work()
     finally:
         if hushed:
-            ctypes.pythonapi["PyThreadState_LeaveTracing"](hushed)
+            _unhush(hushed)
     return True
 
 
@@ -48,6 +49,7 @@ def _hushings() -> Iterator[object]:
     return filterfalse(hush, iter(get, None))
 
 
+_unhush: Any = getattr(ctypes.pythonapi, "PyThreadState_LeaveTracing", None)
 _due: deque[Callable[[], object]] = deque()
 _call = ctypes.py_object(_Call(next, map(run, iter(_due.popleft, None), _hushings())))
 

@@ -7,6 +7,8 @@ program may hold one of its own around a fork, and each side stops waiting in th
 
 from __future__ import annotations
 
+import logging  # noqa: F401 (our wait must come before its hook, which takes a lock that we need)
+import weakref
 from time import monotonic
 
 from leakscope._platform.forks import on_fork
@@ -22,10 +24,12 @@ class OwnWork:
     """A context for a piece of our work."""
 
     def __enter__(self) -> None:
-        _take_turn(self, _working, _forking, _LONGEST_FORK_SECONDS)
+        # An interrupt may skip the exit.
+        key = weakref.ref(self, lambda key: _working.pop(key, None))
+        _take_turn(key, _working, _forking, _LONGEST_FORK_SECONDS)
 
     def __exit__(self, *_: object) -> None:
-        _working.pop(self, None)
+        _working.pop(weakref.ref(self), None)
 
 
 def in_own_work() -> bool:
@@ -37,7 +41,7 @@ def _take_turn(key: object, own: _Threads, others: _Threads, patience: float) ->
     own[key] = thread = get_ident()
     deadline = monotonic() + patience
     while others and {*others.values()} - {thread}:
-        if monotonic() > deadline:  # they may be waiting for us, or an interrupt left them listed
+        if monotonic() > deadline:  # they may be waiting for us
             others.clear()
             return
         own.pop(key, None)

@@ -183,14 +183,15 @@ class Scope:
         return self._writer
 
     def _open(self, detect: bool) -> None:
-        with OwnWork(), self._opening:
+        with self._opening:
             if self in open_scopes or self._closed or self._disabled:
                 return
             try:
                 opened(self)  # first, for another thread may fork while we hold the lock
                 from leakscope._capture.recorder import Recorder
 
-                self._recorder = Recorder(self._options, self._open_writer(), detect)
+                with OwnWork():
+                    self._recorder = Recorder(self._options, self._open_writer(), detect)
             except Exception as error:
                 with closing(self):
                     self._give_up(error)

@@ -248,6 +248,19 @@ def test_an_optimizers_state_has_no_limit_if_it_keeps_getting_new_parameters(giv
     assert rate == pytest.approx(3 * 16 * KIB / 2, rel=0.1)  # each with its two moments
 
 
+def test_copies_of_a_model_do_not_lift_its_optimizers_limit():
+    experts = nn.ModuleList(nn.Linear(64, 64, bias=False) for _ in range(60))
+    optimizer, recent = torch.optim.Adam(experts.parameters()), collections.deque(maxlen=100)
+
+    def step(number):
+        experts[number].weight.sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        recent.append(nn.Linear(64, 64))
+
+    watch(step).assert_clean()
+
+
 def test_a_limit_that_keeps_rising_is_none():
     recent = collections.deque(maxlen=1)
     with leakscope.watch(out=None, quiet=True) as scope:

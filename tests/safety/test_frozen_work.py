@@ -145,3 +145,13 @@ def test_the_profilers_timer_does_not_cut_into_our_own_work(forker, tmp_path):
     """
     done = forker.script(tmp_path, source)
     assert (done.returncode, done.stdout) == (0, "{False}\n"), done.stderr
+
+
+def test_work_whose_exit_an_interrupt_has_skipped_is_over():
+    from leakscope._platform.own_work import OwnWork, in_own_work
+
+    work = OwnWork()
+    work.__enter__()
+    assert in_own_work()
+    del work
+    assert not in_own_work()

@@ -44,6 +44,7 @@ class Snapshotter:
         self._recording = recording
         self.roots = Roots(recording.user_code)
         self.layouts = Layouts(recording.user_code)
+        self._spare_weights: dict[int, int] = {}  # by the path of an optimizer's state
         self.thorough = False  # set once sampling is known to hide some growth
         self._tree = PathTree()
         self._graphs = GraphMeter(ages, recording.user_code)
@@ -70,7 +71,7 @@ class Snapshotter:
         walker = Walker(self._tree, self.layouts, seen, number, self.thorough, budget)
         walker.walk(groups)
         charge(walker, self._graphs, self._recording)
-        _bound_optimizer_states(walker)
+        _bound_optimizer_states(walker, self._spare_weights)
         _bound_queues(walker)
         found = Walked(walker, {}, defaultdict(int))
         for path, tally in walker.tallies.items():
@@ -142,16 +143,19 @@ class Snapshotter:
         return objects
 
 
-def _bound_optimizer_states(walker: Walker) -> None:
-    """An optimizer has state for at most its parameters and those that it may yet be given, as
-    layers are unfrozen, unless it keeps that of discarded ones.
+def _bound_optimizer_states(walker: Walker, spare: dict[int, int]) -> None:
+    """An optimizer has state for at most its parameters, unless it keeps that of discarded ones.
+
+    It may yet be given the weights that were `spare` from the start, as layers are unfrozen.
     """
     weights = {id(each) for module, _, _ in walker.modules for each in own_parameters(module)}
     for optimizer, tally, _ in walker.optimizers:
         path = tally.path.children.get(".state")
         state = walker.tallies.get(path) if path else None
         if state is not None and (state.items or 0) <= len(own := parameters_of(optimizer)):
-            state.bound = len(weights.union(map(id, own)))
+            others, key = len(weights.difference(map(id, own))), state.path.id
+            spare[key] = min(others, spare.get(key, others))
+            state.bound = len(own) + spare[key]
 
 
 def _bound_queues(walker: Walker) -> None:
