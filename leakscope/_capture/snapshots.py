@@ -58,6 +58,7 @@ class Snapshots:
         self.listener: Callable[[bool], None] | None = None  # told whether one saw growth
         self.taken_at = (0, 0)  # the step and batch of the last
         self._nodes_at = (0, sequence_nr())  # a step, and autograd's number then
+        self._others = False  # other threads ran the user's code at a reading since the last
         self._anchors = 0  # how many the last snapshot at a step walked
         self._beyond: int | None = None  # bytes that the last did not find, if it was between steps
         self._held: tuple[int, int] | None = None  # tensors' bytes and graph nodes, at the last
@@ -79,6 +80,9 @@ class Snapshots:
         rows.write(keep=1)  # or the heap would seem to rise and fall with our samples
         reading, began = self._heap.record(step), perf_counter()
         self._sensors.each(methodcaller("on_reading"))
+        self.searcher.trigger.read(rows.levels())
+        if reading.others_working:  # a pool's task may have ended by the time of a snapshot
+            self._others |= self.snapshotter.roots.other_threads_run_user_code()
         self._scheduler.read(step, self._heap.cost + perf_counter() - began)
         return reading
 
@@ -216,7 +220,8 @@ class Snapshots:
         host = self._workers.read(found.walker)
         host = host_state(self._rows.host, host, maps_shm=bool(found.shared_bytes or host.workers))
         new = set() if moment.off_beat else self._calls.meet(frames, moment.step)
-        others = self.snapshotter.roots.other_threads_run_user_code()
+        others = self._others or self.snapshotter.roots.other_threads_run_user_code()
+        self._others = False
         self.searcher.trigger.beside_threads |= others
         moment = replace(moment, host=host, new_calls=_own(found, new), other_threads=others)
         self.snapshotter.record(found, moment)

@@ -158,6 +158,8 @@ def rounds(residue, steps, affordable, beside_threads=False):
     trigger, begun = Trigger(4096), []
     trigger.beside_threads = beside_threads
     for step in range(1, steps, 4):
+        for between in range(step - 3, step + 1):
+            trigger.read({"cpu": residue(between)})
         if trigger.observe(step, {"cpu": residue(step)}, {}, affordable):
             begun.append(step)
         if trigger.take_search(step):
@@ -190,5 +192,5 @@ def test_other_threads_tensors_seldom_start_a_search_and_a_leak_beside_them_does
             begun += bool(rounds(residue, 80, False, beside_threads))
         return begun / 200
 
-    assert 5 * share(0, beside_threads=True) < share(0, beside_threads=False)
+    assert 20 * share(0, beside_threads=True) < share(0, beside_threads=False)
     assert share(2**21, beside_threads=True) > 0.95

@@ -452,3 +452,26 @@ def test_a_child_never_reads_what_a_frozen_thread_was_writing(tmp_path, parent, 
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=300)
     expected = ["kept[*] False", "0"] * whole + ["kept[*] True", "0"]
     assert done.stdout.splitlines() == expected, done.stderr
+
+
+@isolated
+def test_a_task_that_was_under_way_at_a_reading_counts_though_no_snapshot_meets_it():
+    from leakscope._capture.walk.snapshot import Snapshotter
+    from leakscope._model.records import Snapshot
+
+    def task():
+        begun.set()
+        walking.wait()
+
+    def walk_alone(*arguments, walk=Snapshotter.walk):
+        walking.set()
+        running.result()
+        return walk(*arguments)
+
+    Snapshotter.walk = walk_alone
+    with ThreadPoolExecutor(1) as pool, watch(snapshot_every=1) as scope:
+        for _ in scope.steps(range(5)):
+            begun, walking = threading.Event(), threading.Event()
+            running = pool.submit(task)
+            begun.wait()
+    assert [each.other_threads for each in scope.report._run.all(Snapshot)][:5] == [True] * 5

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections import deque
-from itertools import pairwise
 
 from leakscope import _trend as trend
 from leakscope._model.units import KIB, MIB
@@ -15,7 +14,6 @@ _EXACT = dict.fromkeys(("heap", "pinned", "allocated", "reserved", "process"), 8
 _ROUGH = {"rss": 2 * MIB, "private": 256 * KIB}  # pages come and go, so only a new high counts
 _NOISE = _EXACT | _ROUGH
 _POINTS, _LEAST_GAP = 8, 3  # steps
-_FEWEST_IN_NOISE = 6  # points: so many do not ascend by chance
 _SLOWEST = 0.75  # of the threshold, as a rate from a few points is rough
 
 
@@ -56,6 +54,20 @@ def _kind(channel: str) -> str:
     return channel.rpartition(".")[2]
 
 
+class Swing:
+    """How far a counter falls again and again, from one reading to the next."""
+
+    def __init__(self) -> None:
+        self._last, self._falls = 0, [0] * trend.FEWEST_RISES
+
+    def add(self, value: int) -> None:
+        self._last, self._falls = value, sorted([*self._falls, self._last - value])[1:]
+
+    @property
+    def bytes(self) -> int:
+        return self._falls[0]
+
+
 class Series:
     """The latest few points of one figure, for the judge."""
 
@@ -71,15 +83,6 @@ class Series:
     @property
     def gain(self) -> int:
         return self._points[-1][1] - self._points[0][1]
-
-    @property
-    def stands_out(self) -> bool:
-        """Whether it has gained more than other threads' work in flight would by chance."""
-        moves = [(b - a, y - x) for (x, a), (y, b) in pairwise(self._points)]
-        paces = [rise / steps for rise, steps in moves[-trend.FEWEST_RISES :]] or [0]
-        steady = len(moves) >= trend.FEWEST_RISES and max(paces) < 1.5 * min(paces)
-        fall = max([0, *(-rise for rise, _ in moves)])
-        return steady or (len(self._points) >= _FEWEST_IN_NOISE and self.gain > 4 * fall)
 
     def rate(self, threshold: int) -> float:
         """Bytes a step, if it has just risen again at a leak's pace, and else 0.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 
-from leakscope._capture.base.rising import Series
+from leakscope._capture.base.rising import Series, Swing
 
 _SEARCH_GAP = 5  # steps
 _SETTLING = 2  # steps before the first search, in which the loop's own values are replaced
@@ -19,6 +19,7 @@ class Trigger:
         self._threshold = threshold
         self._unattributed: defaultdict[str, Series] = defaultdict(Series)
         self._walked: defaultdict[str, Series] = defaultdict(Series)
+        self._swings: defaultdict[str, Swing] = defaultdict(Swing)
         self._awaited: dict[str, float] = {}
         self._searches_left = 0
         self._next_round = 0
@@ -46,6 +47,11 @@ class Trigger:
         if self.searching:  # a round that was cut short has looked into nothing
             self._last = (0, {}, {})
         self._searches_left = 0
+
+    def read(self, levels: dict[str, int]) -> None:
+        """Readings are closer than snapshots, and so show the noise sooner."""
+        for device, level in levels.items():
+            self._swings[device].add(level)
 
     def observe(
         self, step: int, levels: dict[str, int], walked: dict[str, int], affordable: bool
@@ -86,7 +92,8 @@ class Trigger:
     def _rate(self, device: str) -> float:
         """Of the unattributed bytes, if they are a quarter of the device's growth."""
         series = self._unattributed[device]
-        rate = series.rate(self._threshold) * (series.stands_out or not self.beside_threads)
+        in_flight = self.beside_threads and series.gain < 2 * self._swings[device].bytes
+        rate = 0.0 if in_flight else series.rate(self._threshold)
         return rate if rate and 3 * rate >= self._walked[device].rate(self._threshold) else 0.0
 
     def _is_new(self, device: str, step: int, size: int, rate: float) -> bool:
