@@ -36,6 +36,7 @@ class _Profiler(SharedPatch):
         self.on, self._thread = False, 0
         self._library: ProfilerLibrary | None = None
         self._session: tuple[Any, ...] = ()
+        self._scopes: set[Any] = set()  # whose operators are recorded
         self._timing = self._asked = self._forking = False
         # The process has one session. The program may take it where ours cannot be stopped.
         self._displaced = self._theirs_runs = False
@@ -54,6 +55,7 @@ class _Profiler(SharedPatch):
             if self._library is None:
                 config = _theirs.profile(profile_memory=True, use_kineto=True).config()
                 self._session = config, {C._profiler.ProfilerActivity.CPU}
+                self._scopes = {C._profiler.RecordScope.LITE_INTERPRETER}  # it runs only on phones
                 self._library = ProfilerLibrary(Path(torch.__file__).with_name("lib"))
         except (OSError, AttributeError, ValueError, AssertionError):
             return "this build of torch has no profiler that can run unnoticed"
@@ -69,16 +71,12 @@ class _Profiler(SharedPatch):
                 self._library.restore()
                 self.tell("before_their_profiler")
                 return
-            self.on, self._displaced, self._spoilt = True, False, True
             self._thread = threads.get_ident()  # not the main one of a child that another forks
-            self._enable()
+            self.on, self._displaced, self._spoilt = True, False, True
+            C._autograd._enable_profiler(*self._session, self._scopes)
         if not self._timing:
             self._timing = True
             threads.start(self._time)
-
-    def _enable(self) -> None:
-        no_operators = {C._profiler.RecordScope.LITE_INTERPRETER}  # which runs only on phones
-        C._autograd._enable_profiler(*self._session, no_operators)
 
     def _disable(self, library: ProfilerLibrary) -> Any:
         library.hush()
@@ -147,7 +145,8 @@ class _Profiler(SharedPatch):
                     if threads.in_main() and C._autograd._profiler_enabled():
                         self._disable(self._library)  # until this backward pass puts it back
                     elif not (self._displaced or C._autograd._profiler_enabled()):
-                        self._enable()  # older torch ends a session only in a thread that is in it
+                        # Older torch ends a session only in a thread that is in it.
+                        C._autograd._enable_profiler(*self._session, self._scopes)
                         self._disable(self._library)
                     self._library.restore()
                     self._displaced = True
