@@ -51,6 +51,7 @@ def _hushings() -> Iterator[object]:
 
 _unhush: Any = getattr(ctypes.pythonapi, "PyThreadState_LeaveTracing", None)
 _due: deque[Callable[[], object]] = deque()
+# One object serves all calls, since a call cannot free its own.
 _call = ctypes.py_object(_Call(next, map(run, iter(_due.popleft, None), _hushings())))
 
 

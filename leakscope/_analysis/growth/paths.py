@@ -249,11 +249,11 @@ def _lengths(history: History, path: int) -> tuple[list[int], int | None] | None
             counts = [h[child].count if child in h else 0 for h in history.holdings]
             if len(set(counts) - {0}) > 1:
                 return counts, last.items
-    # A bound that keeps rising is none.
-    bounds = [(holding.bound or 0) if holding else 0 for holding in own]
-    return lengths, None if last.bound and history.judge(
-        history.steps, bounds
-    ).growing else last.bound
+    if last.bound:
+        bounds = [(holding.bound or 0) if holding else 0 for holding in own]
+        if history.judge(history.steps, bounds).growing:  # a bound that keeps rising is none
+            return lengths, None
+    return lengths, last.bound
 
 
 def _as_container(history: History, path: int) -> Growth | None:

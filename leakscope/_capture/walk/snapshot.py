@@ -148,6 +148,8 @@ def _bound_optimizer_states(walker: Walker, spare: dict[int, int]) -> None:
 
     It may yet be given the weights that were `spare` from the start, as layers are unfrozen.
     """
+    if not walker.optimizers:
+        return
     weights = {id(each) for module, _, _ in walker.modules for each in own_parameters(module)}
     for optimizer, tally, _ in walker.optimizers:
         path = tally.path.children.get(".state")
